@@ -1,0 +1,1 @@
+"""FLOP formulas, device peaks, per-chunk rows, their store and reports."""

@@ -1,0 +1,1 @@
+"""Weights and maths, with no per-stream state."""

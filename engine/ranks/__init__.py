@@ -1,0 +1,1 @@
+"""Rank processes: their collectives, command loop and supervisor."""

@@ -1,0 +1,1 @@
+"""HTTP and WebSocket routes, scheduling, video encoding and metrics. Holds no model."""

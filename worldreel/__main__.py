@@ -1,0 +1,3 @@
+from worldreel.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""One module for each subcommand. Not a public interface."""
