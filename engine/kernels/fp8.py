@@ -1,0 +1,45 @@
+"""Linear layers in FP8, with one scale for each token and one for each output channel."""
+
+import torch
+from torch import Tensor, nn
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+# The matmuls that run in every forward. Camera and text layers run rarely, and stay in BF16.
+QUANTISED = ("self_attn.qkv", "self_attn.o", "cross_attn.q", "cross_attn.o", "ffn.0", "ffn.2")
+
+
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast. FP8 has no infinity, and would turn what is too large into NaN."""
+    return (x.clamp(-FP8_MAX, FP8_MAX) if dtype == FP8 else x).to(dtype)
+
+
+def quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    x = x.float()
+    scale = x.abs().amax(dim=-1, keepdim=True).clamp_min(1e-12) / FP8_MAX
+    return saturate(x / scale, FP8), scale
+
+
+def scaled_matmul_reference(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return (x.float() @ weight.float().T * x_scale * scale.T + bias).to(bias.dtype)
+
+
+def scaled_matmul_cuda(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return torch._scaled_mm(x, weight.T, x_scale, scale.view(1, -1), bias, out_dtype=bias.dtype, use_fast_accum=True)
+
+
+class Fp8Linear(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.scale = (nn.Parameter(part, requires_grad=False) for part in quantise_rows(layer.weight))
+        self.bias = layer.bias
+
+    def forward(self, x: Tensor, skip: int = 0) -> Tensor:
+        matmul = scaled_matmul_cuda if x.is_cuda else scaled_matmul_reference
+        out = matmul(*quantise_rows(x.flatten(0, -2)), self.weight[skip:], self.scale[skip:], self.bias[skip:])
+        return out.view(*x.shape[:-1], -1)
+
+
+def quantise_block(block: nn.Module) -> None:
+    for name in QUANTISED:
+        block.set_submodule(name, Fp8Linear(block.get_submodule(name)))  # type: ignore[arg-type]

@@ -1,0 +1,32 @@
+"""Plain torch kernels. They run anywhere, and every fast kernel is tested against them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Unmasked attention on [tokens, heads, head_dim]. FP8 inputs give BF16."""
+    if q.dtype == torch.float8_e4m3fn:
+        q, k, v = q.bfloat16(), k.bfloat16(), v.bfloat16()
+    return F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)))[0].transpose(0, 1)
+
+
+def store_kv(received: Tensor, ring: Tensor, slots: Tensor) -> None:
+    """Write a chunk's keys and values into their slots, leaving out the ranks' padding.
+
+    received: [ranks, frames, tokens per rank, parts, heads, head_dim], where k and v are the last two parts
+    ring: [2, window, tokens, heads, head_dim]
+    """
+    kv = received[:, :, :, -2:].permute(3, 1, 0, 2, 4, 5).flatten(2, 3)[:, :, : ring.shape[2]]
+    ring.view(torch.int32).index_copy_(1, slots, kv.view(torch.int32))  # as words, so that any type works
+
+
+def channel_norm(x: Tensor, gamma: Tensor) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).clamp_min(1e-12)
+    return (x * (x.shape[-1] ** 0.5 / length)).mul_(gamma.flatten()).to(x.dtype)
+
+
+def norm_silu(x: Tensor, gamma: Tensor, out: Tensor) -> None:
+    """out = SiLU(norm(x)), for x of [frames, height, width, channels]. Rows of `out` may have gaps between them."""
+    out.copy_(F.silu(channel_norm(x, gamma), inplace=True))
