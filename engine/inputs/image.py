@@ -128,10 +128,10 @@ def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
     elif image.format == "PPM" and image.mode == "I":
         white = 65_535
     else:
-        # These files do not say what white is. Take the usual scale that fits; editors let floats overshoot 1.
+        # These files do not say what white is. Take the first usual scale that fits; float highlights may overshoot.
+        scales, headroom = ((1, 255, 65_535), 16) if image.mode == "F" else ((255, 65_535, 2**31 - 1), 1)
         brightest = grey.max()
-        scales = (255, 65_535, 2**31 - 1)
-        white = 1 if image.mode == "F" and brightest <= 4 else next((s for s in scales if brightest <= s), scales[-1])
+        white = next((scale for scale in scales if brightest <= scale * headroom), scales[-1])
     np.clip(grey, 0, white, out=grey)
     grey *= 255 / white
     levels = np.rint(grey, out=grey).astype(np.uint8)

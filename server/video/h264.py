@@ -33,7 +33,11 @@ def to_yuv(rgb: np.ndarray, index: int) -> av.VideoFrame:
     """Frame number `index` of a video, in limited-range BT.709."""
     frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(rgb), format="rgb24")
     frame = _thread.reformatter.reformat(
-        frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+        frame,
+        format="yuv420p",
+        dst_colorspace=Colorspace.ITU709,
+        dst_color_range=ColorRange.MPEG,
+        threads=1,  # or every calling thread would start one more for each core
     )
     frame.pts = index
     return frame

@@ -1,6 +1,8 @@
 """The formats of a live stream. An encoder turns each chunk of frames into one payload."""
 
-import io
+import os
+import tempfile
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -60,6 +62,14 @@ class ImageEncoder:
         return Payload(b"".join(images), [len(image) for image in images])
 
     def _compress(self, frame: np.ndarray) -> bytes:
-        file = io.BytesIO()
-        Image.fromarray(frame).save(file, self.codec, **self._options)
-        return file.getvalue()
+        with _scratch_file() as file:
+            Image.fromarray(frame).save(file, self.codec, **self._options)
+            file.seek(0)
+            return file.read()
+
+
+def _scratch_file() -> BinaryIO:
+    """Not a BytesIO: Pillow's JPEG encoder releases the GIL only when it writes to a file descriptor."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("frame"), "w+b")
+    return tempfile.TemporaryFile()
