@@ -70,7 +70,6 @@ class Encoder:
     def _launch(self, batch: Batch) -> _Flight:
         if batch.pixels is None:
             return _Flight(batch)
-        cuda = self._compute is not None
         with torch.cuda.stream(self._upload):
             upload_start = Mark(self._upload)
             pixels = batch.pixels.to(self.vae.device, non_blocking=True)
@@ -83,10 +82,9 @@ class Encoder:
         encode_end = Mark(self._compute)
 
         encode_end.hold(self._download, latents)
-        host = torch.empty(latents.shape, dtype=latents.dtype, pin_memory=cuda)
         with torch.cuda.stream(self._download):
             download_start = Mark(self._download)
-            host.copy_(latents, non_blocking=True)
+            host = latents.to("cpu", non_blocking=True)  # into pinned memory; valid once download_end has passed
             download_end = Mark(self._download)
         return _Flight(batch, host, (upload_start, upload_end, encode_start, encode_end, download_start, download_end))
 
