@@ -1,6 +1,7 @@
 """From what the user named (a file, an index, a folder, a URL) to the list of its tensors."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from engine.checkpoints.files.archive import SIGNATURE
@@ -19,6 +20,12 @@ def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
         return list_source(open_remote(location))
     path = Path(location)
     return list_folder(path) if path.is_dir() else list_source(LocalFile(path))
+
+
+def open_together(locations: Sequence[str | os.PathLike[str]]) -> Checkpoint:
+    """Several files as one checkpoint."""
+    parts = [open_checkpoint(location) for location in locations]
+    return merge(" + ".join(part.name for part in parts), parts)
 
 
 def list_source(source: Source) -> Checkpoint:
@@ -69,7 +76,7 @@ def list_folder(folder: Path) -> Checkpoint:
     if len(files) == 1:
         return list_source(LocalFile(files[0]))
     if files and all(file.suffix == ".safetensors" for file in files):
-        return merge(str(folder), [list_file(LocalFile(file)) for file in files])
+        return merge(str(folder), [open_checkpoint(file) for file in files])
     choices = [file.name for file in files] or sorted({file.parent.name + "/" for file in matching("*/*.safetensors")})
     if not choices:
         raise InputError(f"{folder} holds no checkpoint")
