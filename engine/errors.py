@@ -1,5 +1,7 @@
 """The failures that users are told about in words."""
 
+from pydantic import ValidationError
+
 
 class InputError(ValueError):
     """A request, option or file that cannot be used. `field` names it, where one field is to blame."""
@@ -16,3 +18,12 @@ class GenerationError(RuntimeError):
 
 class RankError(GenerationError):
     """A rank died, hung or raised. Its whole group is unusable."""
+
+
+def first_problem(error: ValidationError) -> InputError:
+    """One of pydantic's complaints, as an error that names its field."""
+    problem = error.errors(include_input=False)[0]
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, InputError):
+        return cause
+    return InputError(problem["msg"], ".".join(map(str, problem["loc"]))[:200] or None)

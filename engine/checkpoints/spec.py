@@ -1,0 +1,30 @@
+"""A model as the front end knows it: its shapes, and where its weights are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.presets import Preset
+from engine.shapes import DitShape, Size, VaeShape
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    dit: tuple[Path, ...]
+    vae: tuple[Path, ...]
+    text_encoder: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    name: str
+    dit: DitShape
+    vae: VaeShape
+    umt5: dict[str, Any]  # arguments of transformers' UMT5Config
+    preset: Preset
+    tokenizer: Path  # a tokenizer.json
+    files: ModelFiles | None  # None: seeded random weights
+    description: str = ""
+    native_size: Size | None = None  # the one size it was trained for
+    default_prompt: str | None = None
+    start_images: tuple[Path, ...] = ()
