@@ -84,7 +84,7 @@ class Rig:
             return (positive in keys) - (negative in keys)
 
         pitch = PITCH_DEGREES * axis("i", "k")
-        if abs(self.pitch + pitch) > MAX_PITCH_DEGREES:
+        if abs(self.pitch + pitch) > max(MAX_PITCH_DEGREES, abs(self.pitch)):  # a live pose may start beyond it
             pitch = 0
         rotation = _turn(1, YAW_DEGREES * axis("l", "j")) @ self.pose[:3, :3] @ _turn(0, pitch)
         level = rotation * [[1], [0], [1]]
@@ -98,6 +98,12 @@ class Rig:
         self.pose, self.pitch = pose, math.degrees(math.asin(np.clip(-pose[1, 2], -1, 1)))
         # Rounding makes equal moves equal to the bit, which lets the ranks reuse their camera results.
         return motion.round(10) + 0.0
+
+
+def resample(poses: np.ndarray, count: int) -> np.ndarray:
+    """Poses spread evenly from the first to the last."""
+    places = (divmod(i * (len(poses) - 1), max(count - 1, 1)) for i in range(count))
+    return np.stack([blend(poses[i], poses[i + 1], rest / (count - 1)) if rest else poses[i] for i, rest in places])
 
 
 def path_motions(poses: np.ndarray) -> np.ndarray:

@@ -53,7 +53,9 @@ def cuda_kernels(config: EngineConfig, capability: tuple[int, int]) -> Kernels:
     available = attention_kernels(capability)
     name = next(iter(available)) if config.attention == "auto" else config.attention
     if name not in available:
-        raise InputError(f"{name} is not installed or does not run on this GPU; try {', '.join(available)}", "attention")
+        raise InputError(
+            f"{name} is not installed or does not run on this GPU; try {', '.join(available)}", "attention"
+        )
     if config.fp8_attention and name != "flash3":
         raise InputError("needs FlashAttention-3 on a Hopper GPU: install the `flash` extra", "fp8_attention")
     try:

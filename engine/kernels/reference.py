@@ -9,7 +9,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Unmasked attention on [tokens, heads, head_dim]. FP8 inputs give BF16."""
     if q.dtype == torch.float8_e4m3fn:
         q, k, v = q.bfloat16(), k.bfloat16(), v.bfloat16()
-    return F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)))[0].transpose(0, 1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1)
 
 
 def store_kv(received: Tensor, ring: Tensor, slots: Tensor) -> None:

@@ -80,8 +80,9 @@ class CrossAttention(Attention):
 
     def forward(self, x: Tensor, text_kv: Tensor, bias: Tensor | None) -> Tensor:
         q = self.by_head(self.norm_q(self.q(x).float()).to(text_kv.dtype)).transpose(-3, -2)
+        q = q[None] if q.ndim == 3 else q  # the fused kernels want a batch axis
         out = F.scaled_dot_product_attention(q, text_kv[0], text_kv[1], attn_mask=bias)
-        return self.o(out.transpose(-3, -2).flatten(-2))
+        return self.o(out.transpose(-3, -2).reshape(x.shape))
 
 
 class Block(nn.Module):
@@ -128,7 +129,7 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor, time_embedding: Tensor) -> Tensor:
         """The flow, in the order of `to_patches`. The layer itself puts the channel last."""
-        shift, scale = (self.modulation + time_embedding).split(1, dim=-2)
+        shift, scale = (self.modulation[0] + time_embedding).split(1, dim=-2)
         out = self.head(modulate(x, shift, scale, self.eps))
         return out.unflatten(-1, (4, LATENT_CHANNELS)).transpose(-1, -2).flatten(-2)
 

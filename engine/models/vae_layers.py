@@ -95,7 +95,8 @@ class FrameAttention(nn.Module):
         channels = x.shape[-1]
         q, kv = conv2d(self.to_qkv, channel_norm(x, self.norm.gamma)).split([channels, 2 * channels], dim=-1)
         k, v = state.group.join_columns(kv, state.columns).chunk(2, dim=-1)
-        out = F.scaled_dot_product_attention(*(part.flatten(1, 2)[:, None] for part in (q, k, v)))
+        q, k, v = (part.flatten(1, 2)[:, None] for part in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v)
         return x + conv2d(self.proj, out.reshape(x.shape))
 
 

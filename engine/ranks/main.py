@@ -1,0 +1,55 @@
+"""A rank's entry point. It reports for duty before it imports torch, and exits with its parent."""
+
+import os
+import select
+import sys
+import threading
+import traceback
+from contextlib import suppress
+
+import zmq
+
+from engine.errors import InputError
+from engine.ranks.channel import dealer
+from engine.ranks.messages import Failed, Hello, Pulse
+from engine.ranks.process import SECRET_VARIABLE
+
+PULSE_S = 0.5
+
+
+class Progress:
+    """Counts layers run, so that the supervisor can tell a slow chunk from a hung one."""
+
+    count = 0
+
+    def tick(self) -> None:
+        self.count += 1
+
+
+def pulse(socket: zmq.Socket, progress: Progress) -> None:
+    while not select.select([sys.stdin], [], [], PULSE_S)[0]:
+        with suppress(zmq.Again):  # nobody is listening just now
+            socket.send_string(Pulse(progress=progress.count).model_dump_json(), zmq.NOBLOCK)
+    os._exit(1)
+
+
+def main() -> None:
+    endpoint, rank = sys.argv[1], os.environ["RANK"]
+    secret = os.environ[SECRET_VARIABLE] if endpoint.startswith("tcp:") else None
+    commands, pulses, progress = dealer(rank, secret), dealer(f"{rank} pulse", secret), Progress()
+    commands.connect(endpoint)
+    pulses.connect(endpoint)
+    heart = threading.Thread(target=pulse, args=(pulses, progress), daemon=True)
+    heart.start()
+    commands.send_string(Hello(ranks=int(os.environ["WORLD_SIZE"])).model_dump_json())
+    try:
+        from engine.ranks.worker import serve
+
+        serve(commands, progress.tick)
+    except InputError as error:
+        failure = Failed(reason=error.reason, field=error.field, bad_option=True)
+    except Exception as error:
+        traceback.print_exc()
+        failure = Failed(reason=f"raised {type(error).__name__}: {error}")
+    commands.send_string(failure.model_dump_json())
+    heart.join()  # exiting now would make the other ranks fail too, and hide which one came first

@@ -1,0 +1,136 @@
+"""What a rank does before it is ready: take a device, join the group, load the model and warm up."""
+
+import os
+import platform
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from engine.checkpoints.find import find_model
+from engine.checkpoints.load import load_dit, load_umt5, load_vae
+from engine.checkpoints.spec import ModelSpec
+from engine.config import EngineConfig
+from engine.errors import InputError
+from engine.graphs import cuda_recorder
+from engine.kernels import Kernels
+from engine.kernels.cuda import cuda_kernels
+from engine.ledger.memory import MemoryPlan, plan_memory
+from engine.ranks.group import Group
+from engine.ranks.messages import Load, Ready
+from engine.runtime import Runtime
+from engine.warmup import warm_up
+
+MOST_DEFAULT_SLOTS = 4  # streams share the ranks' time, so more slots mostly mean slower streams
+
+
+def take_device(config: EngineConfig, local_rank: int, local_ranks: int) -> torch.device:
+    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+        return torch.device("cpu")
+    shared = ":" in config.device
+    device = torch.device(config.device if shared else f"cuda:{local_rank}")
+    if (device.index if shared else local_ranks - 1) >= (found := torch.cuda.device_count()):
+        raise InputError(f"{local_ranks} ranks on {config.device} need more than the {found} GPUs here", "device")
+    if shared and local_ranks > 1:  # NCCL refuses two ranks on a card, unless each claims to be another host
+        os.environ.update(NCCL_HOSTID=f"rank{local_rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.allow_tf32 = True
+    return device
+
+
+def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
+    if device.type == "cuda":
+        return cuda_kernels(config, torch.cuda.get_device_capability(device))
+    on_cpu: dict[str, tuple] = {"precision": ("exact",), "fp8_attention": (False,), "attention": ("auto", "sdpa")}
+    for field, allowed in on_cpu.items():
+        if getattr(config, field) not in allowed:
+            raise InputError("this choice needs a GPU, and the ranks are on the CPU", field)
+    return Kernels()
+
+
+def join_group(load: Load, device: torch.device) -> Group:
+    rank, size = int(os.environ["RANK"]), load.config.ranks
+    if load.store is not None:
+        store: dist.Store = dist.FileStore(str(load.store), size)
+    else:  # torchrun's store outlives a group, so each group gets its own corner of it
+        store = dist.PrefixStore(
+            load.group_id, dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        )
+    cuda = device.type == "cuda"
+    # Long, because ranks load at different speeds. The supervisor is what notices a hang.
+    timeout = timedelta(hours=1)
+    dist.init_process_group(
+        "nccl" if cuda else "gloo", None, timeout, size, rank, store, device_id=device if cuda else None
+    )
+    return Group(rank, size)
+
+
+def count_slots(config: EngineConfig, plan: MemoryPlan, device: torch.device, free: int) -> int:
+    fitting = (free - plan.weights - plan.workspace) // plan.stream
+    slots = config.max_streams or max(1, min(fitting, MOST_DEFAULT_SLOTS))
+    if device.type == "cuda" and slots > fitting:  # on a CPU, only the pages that a stream touches count
+        needed = plan.weights + plan.workspace + slots * plan.stream
+        raise InputError(
+            f"{slots} streams at {config.max_size} need about {needed / 1e9:.1f} GB on each card, and {free / 1e9:.1f} "
+            "GB is free; use more ranks, fewer streams or a smaller --max-size",
+            "max_streams",
+        )
+    return slots
+
+
+def load_runtime(
+    config: EngineConfig,
+    spec: ModelSpec,
+    device: torch.device,
+    group: Group,
+    kernels: Kernels,
+    text_device: torch.device | None = None,
+    tick: Callable[[], None] = lambda: None,
+) -> Runtime:
+    leader = group.rank == 0
+    dit = load_dit(spec, device, kernels.dtype, leader)
+    vae = load_vae(spec, device, kernels.decoder_dtype, leader)
+    umt5 = load_umt5(spec, text_device or device, kernels.dtype, leader) if leader else None
+    return Runtime(spec, dit, vae, umt5, group, kernels, config.split_vae, tick)
+
+
+def start_runtime(load: Load, tick: Callable[[], None]) -> tuple[Runtime, Ready]:
+    config, started = load.config, time.perf_counter()
+    for variable, folder in {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}.items():
+        os.environ.setdefault(variable, str(config.home / "cache" / folder))  # a second start compiles nothing
+    local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    device = take_device(config, int(os.environ["LOCAL_RANK"]), local_ranks)
+    cuda = device.type == "cuda"
+    kernels = choose_kernels(config, device)
+    spec = load.spec or find_model(config)
+    group = join_group(load, device)
+
+    free = torch.cuda.mem_get_info(device)[0] if cuda else psutil.virtual_memory().available // 2
+    free //= 1 if cuda and ":" not in config.device else local_ranks
+    free = int(group.gather(torch.tensor([free], device=device)).min())
+    plan = plan_memory(spec, config, config.largest, cuda)
+    slots = count_slots(config, plan, device, free)
+    spare = free - plan.weights - 2 * plan.workspace - slots * plan.stream
+    text_device = device if spare > plan.text_encoder else torch.device("cpu")
+    runtime = load_runtime(config, spec, device, group, kernels, text_device, tick)
+
+    loaded = time.perf_counter()
+    if cuda:
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):  # tuning later would stall a stream
+            warm_up(runtime, config.largest, slots, cuda_recorder() if kernels.graphs else None)
+        torch.cuda.empty_cache()
+    return runtime, Ready(
+        device="cuda" if cuda else "cpu",
+        device_name=torch.cuda.get_device_name(device) if cuda else f"CPU ({platform.machine()})",
+        attention=kernels.attention_name,
+        slots=slots,
+        load_s=loaded - started,
+        warm_up_s=time.perf_counter() - loaded,
+        torch_version=torch.__version__,
+    )

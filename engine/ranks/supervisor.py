@@ -1,0 +1,144 @@
+"""The front end's handle on one group of ranks: it starts them, talks to them and notices when one is lost.
+
+After a `RankError` the group is finished, because its collectives cannot be trusted again. Make a new one.
+"""
+
+import logging
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import TypeVar
+
+from engine.checkpoints.spec import ModelSpec
+from engine.config import EngineConfig
+from engine.errors import InputError, RankError
+from engine.ranks.channel import Listener, tcp_endpoint
+from engine.ranks.messages import REPLIES, Command, Failed, Hello, Load, Pulse, Ready, Reply
+from engine.ranks.process import describe_exit, end_rank, spawn_rank
+
+log = logging.getLogger("worldreel.ranks")
+T = TypeVar("T", bound=Reply)
+
+SILENCE_S = 15  # a working rank pulses twice a second
+START_SILENCE_S = 180  # loading a large library stops its pulse
+START_S = 3600
+
+
+class Ranks:
+    """Use from one thread at a time. Only `interrupt` and `pids` are safe from others."""
+
+    def __init__(self, config: EngineConfig, spec: ModelSpec) -> None:
+        self.config, self.spec = config, spec
+        self._folder = tempfile.TemporaryDirectory(prefix="worldreel-")
+        self._remote = config.rank_address is not None
+        if config.rank_address is not None:
+            self._endpoint = tcp_endpoint(config.rank_address, config.rank_secret)
+        else:
+            self._endpoint = f"ipc://{self._folder.name}/channel"
+        self._listener = Listener(self._endpoint, config.rank_secret if self._remote else None)
+        self._processes: list[subprocess.Popen] = []
+        self._inbox: list[list[tuple[Reply, memoryview]]] = [[] for _ in range(config.ranks)]
+        self._heard: dict[int, float] = {}
+        self._progress = [0] * config.ranks
+        self._advanced = time.monotonic()
+        self._silence_limit: float = START_SILENCE_S
+        self._interrupted = threading.Event()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def spawn(self) -> None:
+        if self._remote:
+            log.info("waiting for %d ranks at %s", self.config.ranks, self.config.rank_address)
+            return
+        count = str(self.config.ranks)
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+        shared |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        for rank in map(str, range(self.config.ranks)):
+            self._processes.append(spawn_rank(self._endpoint, shared | {"RANK": rank, "LOCAL_RANK": rank}))
+            self._heard[int(rank)] = time.monotonic()
+
+    def load(self) -> Ready:
+        """Wait until every rank has the model and is warm."""
+        self.from_all(Hello, float("inf"))  # other machines may start whenever they like
+        spec, store = (None, None) if self._remote else (self.spec, Path(self._folder.name) / "store")
+        self.send(Load(config=self.config, spec=spec, store=store, group_id=secrets.token_hex(8)))
+        ready = self.from_all(Ready, START_S)[0]
+        self._silence_limit = min(SILENCE_S, self.config.hang_timeout)
+        return ready
+
+    def send(self, command: Command, body: bytes = b"") -> None:
+        header = command.model_dump_json().encode()
+        for rank in range(self.config.ranks):
+            self._listener.socket.send_multipart([str(rank).encode(), header, body], copy=False)
+
+    def receive(self, rank: int, kind: type[T], patience: float | None = None) -> tuple[T, memoryview]:
+        """A rank's next reply. `patience` is how long all ranks may go without progress."""
+        self._advanced = time.monotonic()
+        while not self._inbox[rank]:
+            self.watch(wait_ms=100)
+            if not self._inbox[rank] and time.monotonic() - self._advanced > (patience or self.config.hang_timeout):
+                slowest = min(range(self.config.ranks), key=self._progress.__getitem__)
+                raise RankError(f"rank {slowest} made no progress for {patience or self.config.hang_timeout:g} s")
+        reply, body = self._inbox[rank].pop(0)
+        if not isinstance(reply, kind):
+            raise RankError(f"rank {rank} sent {reply.type} out of turn")
+        return reply, body
+
+    def from_all(self, kind: type[T], patience: float | None = None) -> list[T]:
+        return [self.receive(rank, kind, patience)[0] for rank in range(self.config.ranks)]
+
+    def watch(self, wait_ms: int = 0) -> None:
+        """Take in what has arrived, and raise if a rank is gone or silent."""
+        if self._interrupted.is_set():
+            raise RankError("the ranks were told to stop")
+        while self._listener.socket.poll(wait_ms):
+            wait_ms = 0
+            name, header, *body = self._listener.socket.recv_multipart(copy=False)
+            rank = int(name.bytes.split()[0])
+            self._take(rank, REPLIES.validate_json(header.bytes), body[0].buffer if body else memoryview(b""))
+        self._check_processes()
+        for rank, heard in self._heard.items():
+            if time.monotonic() - heard > self._silence_limit:
+                raise RankError(f"rank {rank} has not answered for {self._silence_limit:g} s")
+
+    def _take(self, rank: int, reply: Reply, body: memoryview) -> None:
+        if isinstance(reply, Hello) and reply.ranks != self.config.ranks:
+            raise InputError(f"is {self.config.ranks}, but torchrun started {reply.ranks}", "ranks")
+        if isinstance(reply, Failed):
+            if reply.bad_option:
+                raise InputError(reply.reason, reply.field)
+            time.sleep(0.1)  # a rank also raises when its peer dies, and then the peer is the one to name
+            self._check_processes()
+            raise RankError(f"rank {rank} {reply.reason}")
+        if rank >= self.config.ranks:
+            return  # a pulse that overtook its `Hello`
+        self._heard[rank] = time.monotonic()
+        if not isinstance(reply, Pulse):
+            self._inbox[rank].append((reply, body))
+        elif reply.progress != self._progress[rank]:
+            self._progress[rank], self._advanced = reply.progress, time.monotonic()
+
+    def _check_processes(self) -> None:
+        for rank, process in enumerate(self._processes):
+            if (code := process.poll()) is not None:
+                raise RankError(f"rank {rank} {describe_exit(code)}")
+
+    def interrupt(self) -> None:
+        """Make the wait in progress, and any later one, raise."""
+        self._interrupted.set()
+
+    def stop(self) -> None:
+        processes, self._processes = self._processes, []
+        for process in processes:
+            process.kill()  # all at once, so that none lives to complain of the others
+        for process in processes:
+            end_rank(process)
+        self._listener.close()  # which is what tells remote ranks
+        self._folder.cleanup()
