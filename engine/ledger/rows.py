@@ -1,0 +1,127 @@
+"""The ledger's row for a chunk: the one source of the metrics, the stream's metadata and the reports."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.checkpoints.spec import ModelSpec
+from engine.config import EngineConfig
+from engine.ledger import flops
+from engine.ledger.peaks import device_peaks, mfu
+from engine.ranks.messages import Decoded, Done, Ready
+from engine.shapes import Size
+
+
+@dataclass
+class Run:
+    """What is in force from a start of the engine to its end."""
+
+    config: EngineConfig
+    spec: ModelSpec
+    ready: Ready
+    id: str = field(default_factory=lambda: f"run_{secrets.token_hex(6)}")
+
+    @property
+    def peaks(self) -> dict[str, float]:
+        return device_peaks(self.ready.device_name, self.config.peak_tflops)
+
+    @property
+    def number_types(self) -> dict[str, str]:
+        """What each stage's matmuls run in, and so which peak it is held against."""
+        if self.ready.device == "cpu":
+            return {"dit": "fp32", "vae": "fp32"}
+        return {"dit": "fp8", "vae": "bf16"} if self.config.precision == "fast" else {"dit": "bf16", "vae": "tf32"}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "model": self.spec.name,
+            "random_weights": self.spec.files is None,
+            **self.config.model_dump(include={"ranks", "precision", "fp8_attention", "eager", "split_vae"}),
+            **self.ready.model_dump(exclude={"type"}),
+            "preset": vars(self.spec.preset),
+            "peaks": self.peaks,
+            "number_types": self.number_types,
+        }
+
+
+@dataclass
+class Row:
+    """Times are rank 0's, which holds the frames. What was not measured is None. docs/ledger.md has each field."""
+
+    run_id: str
+    session_id: str
+    chunk: int
+    created_at: float
+    size: str
+    kv_length: int
+    steady: bool
+    precision: str
+    decoder: str
+    work: dict[str, Any]
+    nominal: dict[str, dict[str, Any]]
+    executed: dict[str, dict[str, Any]]
+    conditioning_ms: float
+    denoise_ms: float
+    decode_ms: float
+    cache_write_ms: float | None = None
+    queue_ms: float | None = None
+    encode_ms: float | None = None
+    first_frame: int = 0
+    frames: int = 0
+    mfu: dict[str, dict[str, Any]] = field(default_factory=dict)
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    events: list[dict[str, Any]] = field(default_factory=list)
+    deadline_slack_ms: float | None = None
+    decoded_s: float | None = None
+    sent_s: float | None = None
+    displayed_s: float | None = None
+    delivery_interval_ms: float | None = None
+    fps: float | None = None
+
+
+def start_row(run: Run, session_id: str, chunk: int, size: Size, decoded: Decoded) -> Row:
+    config, spec = run.config, run.spec
+    visible = spec.preset.visible_frames(chunk)
+    nominal = flops.nominal(spec, size, config.ranks, chunk)
+    executed = flops.executed(spec, size, config.ranks, chunk, decoded.work, config.split_vae)
+    return Row(
+        run_id=run.id,
+        session_id=session_id,
+        chunk=chunk,
+        created_at=time.time(),
+        size=str(size),
+        kv_length=visible * size.tokens,
+        steady=chunk > 0 and visible == spec.preset.window,
+        precision=config.precision + "+fp8-attention" * config.fp8_attention,
+        decoder=run.number_types["vae"],
+        work=decoded.work.model_dump(),
+        nominal={part: vars(count) for part, count in nominal.items()},
+        executed={part: vars(count) for part, count in executed.items()},
+        conditioning_ms=decoded.times["conditioning"],
+        denoise_ms=decoded.times["denoise"],
+        decode_ms=decoded.times["decode"],
+    )
+
+
+def utilisation(row: Row, run: Run, cache_write_ms: float | None) -> dict[str, dict[str, Any]]:
+    times = {"dit": row.denoise_ms + cache_write_ms if cache_write_ms else None, "vae": row.decode_ms}
+    result = {}
+    for part, ms in times.items():
+        number_type = run.number_types[part]
+        peak = run.peaks.get(number_type)
+        result[part] = {"peak": number_type, "peak_tflops": peak} | {
+            name: mfu(counts[part]["flops_per_chunk_all_ranks"], ms, run.config.ranks, peak)
+            for name, counts in (("nominal", row.nominal), ("executed", row.executed))
+        }
+    return result
+
+
+def complete_row(row: Row, run: Run, done: list[Done]) -> None:
+    row.cache_write_ms = done[0].times["cache_write"]
+    row.mfu = utilisation(row, run, row.cache_write_ms)
+    row.ranks = [
+        {f"{stage}_ms": ms for stage, ms in rank.times.items()} | rank.model_dump(exclude={"type", "times"})
+        for rank in done
+    ]
