@@ -1,20 +1,28 @@
 """The `worldreel` command."""
 
+import logging
 import sys
 
 import typer
 
 from engine.errors import GenerationError, InputError
+from worldreel.commands import generate, latents, ledger, rank, weights
 
-app = typer.Typer(help="Stream generated video in real time.", no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def root() -> None:
-    pass
+app = typer.Typer(
+    help="Stream generated video in real time.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (generate.generate, ledger.ledger, rank.rank):
+    app.command()(command)
+app.add_typer(weights.app, name="weights")
+app.add_typer(latents.app, name="latents")
 
 
 def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("worldreel").setLevel(logging.INFO)
     try:
         app(prog_name="worldreel")
     except (InputError, GenerationError, OSError) as error:

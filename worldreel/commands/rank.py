@@ -1,0 +1,15 @@
+"""`worldreel rank`: ranks on other machines."""
+
+from typing import Annotated
+
+import typer
+
+from engine.ranks.keeper import keep_rank
+
+
+def rank(
+    rank_address: Annotated[str, typer.Option(envvar="WORLDREEL_RANK_ADDRESS", help="The front end's HOST:PORT.")],
+    rank_secret: Annotated[str | None, typer.Option(envvar="WORLDREEL_RANK_SECRET", help="Shared with it.")] = None,
+) -> None:
+    """Run under torchrun, as one rank of a server that was given --rank-address."""
+    keep_rank(rank_address, rank_secret)
