@@ -17,6 +17,7 @@ class Preset:
     sigmas: tuple[float, ...]
     renoise: tuple[float, ...]  # the noise level that follows each step but the last
     shift: float
+    points: tuple[float, ...] = ()  # the noise levels before the shift; none if the schedule is a fixed table
 
     @property
     def steps(self) -> int:
@@ -38,13 +39,41 @@ class Preset:
 
 def shifted(shift: float, points: tuple[float, ...] = (1, 0.75, 0.5, 0.25)) -> Preset:
     sigmas = tuple(shift * u / (1 + (shift - 1) * u) for u in points)
-    return Preset(3, 6, 18, tuple(1000 * sigma for sigma in sigmas), sigmas, sigmas[1:], shift)
+    return Preset(3, 6, 18, tuple(1000 * sigma for sigma in sigmas), sigmas, sigmas[1:], shift, points)
+
+
+def launch(shift: float, timesteps: tuple[float, ...], sigmas: tuple[float, ...], renoise: tuple[float, ...]) -> Preset:
+    """The authors' launch scripts cut timesteps to integers, and then look each up again in a table of 1000."""
+    return Preset(4, 6, 18, timesteps, sigmas, renoise, shift)
+
+
+PRESETS = {
+    "default": shifted(5),
+    "diffusers": replace(shifted(5), sink=9),
+    "launch-14b": launch(
+        10, (999, 967, 908, 768), (0.9998999, 0.9679494, 0.9089255, 0.7689939), (0.9677834, 0.9085941, 0.7680442)
+    ),
+    "launch-1.3b": launch(
+        5, (999, 937, 833, 624), (0.9997998, 0.9378895, 0.8336104, 0.6246874), (0.9375778, 0.8330554, 0.6246874)
+    ),
+    # Its authors evict nothing. This window does the same for 81 video frames, and --window extends that.
+    "v1": replace(shifted(10, (1, 0.821, 0.642, 0.321)), window=21),
+    "self-forcing": replace(shifted(5), sink=0, window=21),
+}
+
+
+def named(name: str) -> Preset:
+    if name not in PRESETS:
+        raise InputError(f"{name!r} is not one of {', '.join(PRESETS)}", "preset")
+    return PRESETS[name]
 
 
 def override(
     preset: Preset, sink: int | None, window: int | None, chunk_frames: int | None, shift: float | None
 ) -> Preset:
-    schedule = preset if shift is None else shifted(shift)
+    if shift not in (None, preset.shift) and not preset.points:
+        raise InputError("this preset's schedule is a fixed table, and cannot be shifted", "shift")
+    schedule = preset if shift is None or shift == preset.shift else shifted(shift, preset.points)
     preset = replace(
         schedule,
         sink=preset.sink if sink is None else sink,

@@ -1,14 +1,20 @@
 """From `--model` to a `ModelSpec`. No torch here."""
 
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from engine import presets
+from engine.checkpoints import layouts, names, published, sizes
+from engine.checkpoints.layouts import Base, Part
+from engine.checkpoints.published import Published
+from engine.checkpoints.repository import Folder, open_repository
 from engine.checkpoints.spec import ModelFiles, ModelSpec
 from engine.config import EngineConfig
 from engine.errors import InputError
+from engine.presets import Preset
 from engine.shapes import DIT_SHAPES, DitShape, VaeShape, parse_size
 
 DEMO = Path(__file__).parents[1] / "demo"
@@ -16,99 +22,147 @@ UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "n
 
 
 def find_model(config: EngineConfig, weights: bool = True) -> ModelSpec:
-    """Without `weights`, only the configuration files of a hub model are downloaded."""
-    if config.base_model is not None or config.preset is not None:
-        raise InputError("not supported for this model", "base_model" if config.base_model else "preset")
-    if config.model.startswith("random:"):
-        spec = random_model(config.model)
-    else:
-        spec = diffusers_model(config.model, locate(config.model, weights))
+    """Without `weights`, only the configuration files and tensor listings of a hub model are downloaded."""
+    chosen = None if config.preset is None else presets.named(config.preset)
+    with blaming("model"):
+        spec = random_model(config) if config.model.startswith("random:") else stored_model(config, chosen, weights)
     config.check_heads(spec.dit.heads)
-    preset = presets.override(spec.preset, config.sink, config.window, config.chunk_frames, config.shift)
+    preset = presets.override(chosen or spec.preset, config.sink, config.window, config.chunk_frames, config.shift)
     return replace(spec, preset=preset)
 
 
-def random_model(name: str) -> ModelSpec:
-    shape = DIT_SHAPES.get(name.removeprefix("random:").lower())
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(error.reason, error.field or field) from error.__cause__
+
+
+def random_model(config: EngineConfig) -> ModelSpec:
+    shape = DIT_SHAPES.get(config.model.removeprefix("random:").lower())
     if shape is None:
-        raise InputError(f"{name!r} is unknown; try random:14b or random:1.3b", "model")
+        raise InputError(f"{config.model!r} is unknown; try random:14b or random:1.3b")
+    if config.base_model is not None:
+        raise InputError("a random model has no use for one", "base_model")
     return ModelSpec(
-        name=name,
+        name=config.model,
         dit=shape,
         vae=VaeShape(),
         umt5=UMT5_XXL | {"vocab_size": 4096, "num_layers": 1},
-        preset=presets.shifted(5),
+        preset=presets.named("default"),
         tokenizer=DEMO / "tokenizer/tokenizer.json",
         files=None,
         description="RANDOM WEIGHTS, for timing only: the video is noise.",
         default_prompt="A walk through the hills at noon.",
-        start_images=start_images(DEMO),
+        start_images=tuple(sorted(DEMO.glob("images/*.png"))),
     )
 
 
-def locate(name: str, weights: bool) -> Path:
-    if name == "demo":
-        return DEMO
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder.absolute()
-    if name.count("/") != 1 or name.startswith((".", "/", "~")):
-        raise InputError(f"{name!r} is not a folder, a hub id (owner/name), demo or random:*", "model")
-    from huggingface_hub import snapshot_download
+def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> ModelSpec:
+    """Everything that can be refused from listings is refused before any weights are downloaded."""
+    dit, known = locate_dit(config.model)
+    repository = dit.repository
+    dit_config = sizes.dit_config(dit.config)
+    tensors = {} if sizes.describes_dit(dit_config) else names.dit_tensors(dit.open())
+    camera = (dit_config.get("in_channels") or sizes.size_of(tensors, "patch_embedding.weight", 1)) != 16
+    known = known or by_layout(dit, camera, tensors)
+    base = locate_base(config.base_model, repository, known, camera)
 
-    patterns = ["*.json", "images/*.png", *(["*.safetensors"] if weights else [])]
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
+    if tensors:
+        # A base model's own DiT is of the same family, so its heads are as wide.
+        sibling = sizes.dit_config(layouts.dit_config_of(base.vae.repository))
+        dit_config = sizes.measure_dit(tensors, dit_config, sibling.get("attention_head_dim", sizes.WAN_HEAD_DIM))
+    shape = sizes.dit_shape(dit_config)
+    vae = sizes.vae_shape(base.vae.config) if base.vae.config else sizes.measure_vae(names.vae_tensors(base.vae.open()))
+    umt5 = base.umt5.config or sizes.measure_umt5(names.umt5_tensors(base.umt5.open()))
+    if umt5.get("d_model") != shape.text_dim:
         raise InputError(
-            f"{name!r} is not a folder, and could not be fetched from the hub: {error}", "model"
-        ) from error
+            f"text_embedding.0.weight takes text of width {shape.text_dim}, "
+            f"but the text encoder of {base.umt5.repository.name} gives {umt5.get('d_model')}"
+        )
+    preset = chosen or default_preset(repository, dit_config, shape, known)
+    card, images = repository.read_json("worldreel.json"), repository.matching("images/*.png")
 
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        return json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {file}: {error}", "model") from error
-
-
-def start_images(folder: Path) -> tuple[Path, ...]:
-    return tuple(sorted(folder.glob("images/*.png")))
-
-
-def shards(folder: Path) -> tuple[Path, ...]:
-    for index in folder.glob("*.safetensors.index.json"):
-        return tuple(folder / name for name in sorted(set(read_json(index)["weight_map"].values())))
-    return tuple(sorted(folder.glob("*.safetensors")))
-
-
-def diffusers_model(name: str, folder: Path) -> ModelSpec:
-    dit, vae = read_json(folder / "transformer/config.json"), read_json(folder / "vae/config.json")
-    card = read_json(folder / "worldreel.json") if (folder / "worldreel.json").exists() else {}
-    decoder_base = vae.get("decoder_base_dim") or vae["base_dim"]
+    if weights:
+        config.check_heads(shape.heads)
+        repository.fetch(images)
+        base.umt5.repository.fetch([base.tokenizer])
+        for part in (dit, base.vae, base.umt5):
+            part.repository.fetch_weights(part.files)
+            part.open()  # a truncated file is better found here than by every rank
     return ModelSpec(
-        name=name,
-        dit=DitShape(
-            heads=dit["num_attention_heads"],
-            head_dim=dit["attention_head_dim"],
-            layers=dit["num_layers"],
-            **{key: dit[key] for key in ("ffn_dim", "text_dim", "freq_dim", "in_channels", "eps")},
-        ),
-        vae=VaeShape(
-            encoder_widths=tuple(vae["base_dim"] * mult for mult in vae["dim_mult"]),
-            decoder_widths=tuple(decoder_base * mult for mult in reversed(vae["dim_mult"])),
-            encoder_stem=vae["base_dim"],
-            res_blocks=vae["num_res_blocks"],
-            mean=tuple(vae["latents_mean"]),
-            std=tuple(vae["latents_std"]),
-        ),
-        umt5=read_json(folder / "text_encoder/config.json"),
-        # The published config says sink 9, but the authors themselves launch with 6.
-        preset=presets.shifted(read_json(folder / "scheduler/scheduler_config.json")["flow_shift"]),
-        tokenizer=folder / "tokenizer/tokenizer.json",
-        files=ModelFiles(*(shards(folder / part) for part in ("transformer", "vae", "text_encoder"))),
-        description=card.get("description", ""),
-        native_size=parse_size(card["size"]) if "size" in card else None,
+        name=config.model,
+        dit=shape,
+        vae=vae,
+        umt5=umt5,
+        preset=preset,
+        tokenizer=base.umt5.repository.root / base.tokenizer,
+        files=ModelFiles(dit.paths, base.vae.paths, base.umt5.paths),
+        description=card.get("description", known.description if known else ""),
+        native_size=parse_size(card["size"], "model") if "size" in card else None,
         default_prompt=card.get("prompt"),
-        start_images=start_images(folder),
+        start_images=tuple(repository.root / image for image in images),
     )
+
+
+def locate(name: str) -> Folder:
+    return Folder(DEMO) if name == "demo" else open_repository(name)
+
+
+def locate_dit(name: str) -> tuple[Part, Published | None]:
+    path = Path(name).expanduser().absolute()
+    known = supported(published.by_name(str(path)))
+    if name != "demo" and path.is_file():
+        return layouts.find_dit(Folder(path.parent), path.name), known
+    dit = layouts.find_dit(locate(name))
+    return dit, known or supported(published.by_name(dit.files[0]) if dit.files else None)
+
+
+def supported(model: Published | None) -> Published | None:
+    if model and model.refusal:
+        raise InputError(f"{model.description} is not supported: {model.refusal}")
+    return model
+
+
+def by_layout(dit: Part, camera: bool, tensors: names.Tensors) -> Published | None:
+    """For a published model that was renamed. Only these two have a layout of their own."""
+    if camera and dit.files == ["diffusion_pytorch_model.safetensors.index.json"]:
+        return None if "num_frames_per_block" in dit.config else published.LINGBOT_1
+    if not camera and any(tensor.name.startswith("generator_ema.") for tensor in tensors.values()):
+        return published.SELF_FORCING
+    return None
+
+
+def locate_base(name: str | None, repository: Folder, known: Published | None, camera: bool) -> Base:
+    if name is None and (own := layouts.find_base(repository)):
+        return own
+    default = known.base if known else published.LINGBOT_BASE if camera else published.WAN_BASE
+    with blaming("base_model"):
+        base = layouts.find_base(locate(default if name is None else name))
+        if base is None:
+            raise InputError(f"{name or default} has no VAE, text encoder or tokenizer")
+        return base
+
+
+def default_preset(repository: Folder, config: dict[str, Any], shape: DitShape, known: Published | None) -> Preset:
+    if known and known.preset:
+        return presets.named(known.preset)
+    if "num_frames_per_block" not in config:
+        if shape.camera:
+            return presets.named("default")
+        raise InputError(
+            "this text-to-video checkpoint does not say how it is sampled. If it was distilled as Self-Forcing was, "
+            "choose self-forcing; Wan 2.1 itself is not causal and gives no usable video",
+            "preset",
+        )
+    shift = repository.read_json("scheduler/scheduler_config.json").get("flow_shift", 5)
+    window = config.get("local_attn_size", -1)
+    window = config.get("sliding_window_num_frames", 18) if window == -1 else window
+    sink, frames = config.get("sink_size", 6), config["num_frames_per_block"]
+    if {type(sink), type(window), type(frames)} != {int} or type(shift) not in (int, float):
+        raise InputError("the config's sink, window and chunk size must be integers, and its flow_shift a number")
+    if sink < 0 or min(window, frames, shift) <= 0:
+        raise InputError(f"the config has sink {sink}, window {window}, chunks of {frames} and flow_shift {shift}")
+    # The published config says sink 9, but the authors themselves launch with 6.
+    return replace(presets.shifted(shift), chunk_frames=frames, sink=6 if sink == 9 else sink, window=window)

@@ -1,14 +1,17 @@
 """Build modules on the meta device, then fill them tensor by tensor, so that only the final copy is ever whole."""
 
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import torch
 from rich.console import Console
 from rich.progress import track
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 
+from engine.checkpoints import names
+from engine.checkpoints.files.checkpoint import open_together
+from engine.checkpoints.files.reading import load_tensors
+from engine.checkpoints.names import Tensors
 from engine.checkpoints.spec import ModelSpec
 from engine.errors import InputError
 from engine.models.dit import Dit
@@ -17,14 +20,33 @@ from engine.models.vae import Vae
 Weights = Iterator[tuple[str, Tensor]]
 
 
-def read_shards(files: Sequence[Path]) -> Weights:
-    for file in files:
-        try:
-            with safe_open(file, "pt") as shard:
-                for name in shard.keys():  # noqa: SIM118 (not a dict)
-                    yield name, shard.get_tensor(name)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {file}: {error}", "model") from error
+def check(tensors: Tensors, module: nn.Module, label: str) -> None:
+    """Compare names and shapes before anything is read."""
+    expected = {name: parameter.shape for name, parameter in module.named_parameters()}
+    misshapen, extra = [], []
+    for name, tensor in tensors.items():
+        if name not in expected:
+            extra.append(f"{tensor.name} is extra")
+        elif tensor.shape != expected[name]:
+            misshapen.append(f"{tensor.name} has shape {list(tensor.shape)}, not {list(expected[name])}")
+        elif "float" not in tensor.dtype:
+            misshapen.append(f"{tensor.name} is {tensor.dtype}, not floating point")
+    missing = [f"{name} is missing" for name in expected if name not in tensors]
+    if problems := missing + extra + misshapen:
+        shown = missing[:3] + extra[:3] + misshapen[:3]
+        more = f"; and {len(problems) - len(shown)} more" if problems != shown else ""
+        raise InputError(f"the {label}'s weights do not fit: tensor {'; '.join(shown)}{more}", "model")
+
+
+def stored_weights(tensors: Tensors) -> Weights:
+    """Safetensors files are mapped, which saves a copy. The records of other files are read and checksummed."""
+    mapped = {name: tensor for name, tensor in tensors.items() if tensor.storage.record is None}
+    for source in dict.fromkeys(tensor.storage.source for tensor in mapped.values()):
+        with safe_open(source.name, "pt") as shard:
+            for name, tensor in mapped.items():
+                if tensor.storage.source is source:
+                    yield name, shard.get_tensor(tensor.name)
+    yield from load_tensors({name: tensor for name, tensor in tensors.items() if name not in mapped})
 
 
 def random_weights(module: nn.Module, device: torch.device) -> Weights:
@@ -42,43 +64,36 @@ def random_weights(module: nn.Module, device: torch.device) -> Weights:
 
 def fill(
     module: nn.Module,
-    files: Sequence[Path] | None,
+    tensors: Tensors | None,
     device: torch.device,
     dtype_of: Callable[[str], torch.dtype],
     label: str,
     show_progress: bool,
 ) -> None:
-    expected = {name: parameter.shape for name, parameter in module.named_parameters()}
-    tied = {name for name, _ in module.named_parameters(remove_duplicate=False)} - set(expected)
-    weights = random_weights(module, device) if files is None else read_shards(files)
-    progress = track(weights, label, len(expected), console=Console(stderr=True), disable=not show_progress)
-    for name, tensor in progress:
-        if name in tied:
-            continue
-        if name not in expected:
-            raise InputError(f"the {label} checkpoint has an unexpected tensor {name}", "model")
-        if tensor.shape != (shape := expected.pop(name)):
-            raise InputError(f"the {label}'s {name} has shape {list(tensor.shape)}, not {list(shape)}", "model")
+    if tensors is not None:
+        check(tensors, module, label)
+    weights = random_weights(module, device) if tensors is None else stored_weights(tensors)
+    count = len(list(module.parameters()))
+    for name, tensor in track(weights, label, count, console=Console(stderr=True), disable=not show_progress):
         # Swapped in place, so that tied parameters stay tied.
         value = nn.Parameter(tensor.to(device, dtype_of(name), copy=True), requires_grad=False)
         torch.utils.swap_tensors(module.get_parameter(name), value)
-    if expected:
-        raise InputError(f"the {label} checkpoint lacks {len(expected)} tensors, first {next(iter(expected))}", "model")
     module.eval()
 
 
 def load_dit(spec: ModelSpec, device: torch.device, dtype: torch.dtype, show_progress: bool = False) -> Dit:
     with torch.device("meta"):
         dit = Dit(spec.dit)
-    files = spec.files.dit if spec.files else None
-    fill(dit, files, device, lambda name: torch.float32 if Dit.stays_fp32(name) else dtype, "DiT", show_progress)
+    tensors = names.dit_tensors(open_together(spec.files.dit)) if spec.files else None
+    fill(dit, tensors, device, lambda name: torch.float32 if Dit.stays_fp32(name) else dtype, "DiT", show_progress)
     return dit
 
 
 def load_vae(spec: ModelSpec, device: torch.device, decoder_dtype: torch.dtype, show_progress: bool = False) -> Vae:
     with torch.device("meta"):
         vae = Vae(spec.vae)
-    fill(vae, spec.files.vae if spec.files else None, device, lambda _: torch.float32, "VAE", show_progress)
+    tensors = names.vae_tensors(open_together(spec.files.vae)) if spec.files else None
+    fill(vae, tensors, device, lambda _: torch.float32, "VAE", show_progress)
     vae.to(device).decoder.to(decoder_dtype)
     for parameter in vae.parameters():
         if parameter.ndim >= 4:  # channels last, like the activations
@@ -92,5 +107,6 @@ def load_umt5(spec: ModelSpec, device: torch.device, dtype: torch.dtype, show_pr
     with torch.device("meta"):
         umt5 = UMT5EncoderModel(UMT5Config(**spec.umt5))
     umt5.encoder.embed_tokens.weight = umt5.shared.weight
-    fill(umt5, spec.files.text_encoder if spec.files else None, device, lambda _: dtype, "text encoder", show_progress)
+    tensors = names.umt5_tensors(open_together(spec.files.text_encoder)) if spec.files else None
+    fill(umt5, tensors, device, lambda _: dtype, "text encoder", show_progress)
     return umt5

@@ -10,6 +10,8 @@ from engine.shapes import DitShape, Size, VaeShape
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Each part is a checkpoint, a shard index, or several shards."""
+
     dit: tuple[Path, ...]
     vae: tuple[Path, ...]
     text_encoder: tuple[Path, ...]
