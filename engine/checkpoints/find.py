@@ -87,10 +87,10 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
     if weights:
         config.check_heads(shape.heads)
         repository.fetch(images)
-        base.umt5.repository.fetch([base.tokenizer])
+        base.umt5.repository.read_json(base.tokenizer)
         for part in (dit, base.vae, base.umt5):
             part.repository.fetch_weights(part.files)
-            part.open()  # a truncated file is better found here than by every rank
+            part.open()  # a damaged file is better found here than by every rank
     return ModelSpec(
         name=config.model,
         dit=shape,

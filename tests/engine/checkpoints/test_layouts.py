@@ -285,6 +285,9 @@ def test_incomplete_folders(tmp_path, original):
     with pytest.raises(InputError, match=r"base_model: .* has no VAE, text encoder or tokenizer"):
         find(original, base_model=tmp_path)
     folder = shutil.copytree(original, tmp_path / "model")
+    (folder / "google/umt5-xxl/tokenizer.json").write_text("{")
+    with pytest.raises(InputError, match=r"cannot read .*tokenizer\.json"):
+        find(folder)
     (folder / VAE).write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(InputError, match="Git LFS pointer"):
         find(folder)
