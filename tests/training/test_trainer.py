@@ -1,0 +1,55 @@
+import json
+
+import pytest
+import torch
+
+from training import loop, recipe, vae, walks, world
+from training.dit import StreamingDit
+
+CPU = torch.device("cpu")
+
+
+def test_the_real_vae_computes_what_its_flat_stand_in_does():
+    torch.manual_seed(0)
+    flat = vae.FlatVAE().requires_grad_(False)
+    real = vae.inflate(flat, scale=1.0).requires_grad_(False)
+    clip = world.render(world.random_scenes(9), walks.random_poses(9), world.PALETTES[:1])[..., 16:48, :32]
+
+    latents = flat.encoder(clip[::4])
+    encoded = real.encode(clip.transpose(0, 1)[None]).latent_dist.mode()[0].transpose(0, 1)
+    torch.testing.assert_close(encoded, latents, atol=1e-4, rtol=0)
+
+    index, phase = torch.tensor([0, 1, 1, 1, 1, 2, 2, 2, 2]), torch.tensor([-1, 0, 1, 2, 3, 0, 1, 2, 3])
+    decoded = real.decode(latents.transpose(0, 1)[None]).sample[0].transpose(0, 1)
+    expected = flat.decoder(latents[index - 1], latents[index], phase).clamp(-1, 1)
+    torch.testing.assert_close(decoded, expected, atol=1e-4, rtol=0)
+
+
+def train_dit(run, steps):
+    torch.manual_seed(0)
+    autoencoder, model = vae.FlatVAE(), StreamingDit()
+    stage = loop.Stage("dit", steps, rate=0.1, cooldown=0.0, batch=16)
+    run.mkdir(exist_ok=True)
+    recipe.train_dit(stage, model, autoencoder, run, CPU, compiled=False, window_every=3, own_share=1.0)
+    return model.state_dict()
+
+
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+    unbroken = train_dit(tmp_path / "a", 3)
+    halfway = train_dit(tmp_path / "b", 2)
+    resumed = train_dit(tmp_path / "b", 3)
+    assert not torch.equal(halfway["dit.head.head.weight"], unbroken["dit.head.head.weight"])
+    torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
+    receipt = json.loads((tmp_path / "b/dit-receipt.json").read_text())
+    assert [run["first_step"] for run in receipt["runs"]] == [0, 2]
+
+
+def test_the_receipt_keeps_compiling_warm_up_and_checkpoints_apart():
+    timings = loop.Timings()
+    timings.steps = [{"compute": 60.0}, *[{"compute": 2.0}] * 5, *[{"compute": 0.4, "data_wait": 0.1}] * 9]
+    timings.steps.append({"compute": 0.4, "data_wait": 0.1, "checkpoint": 5.0})
+    receipt = timings.receipt(batch=8)
+    assert (receipt["compile_s"], receipt["warmup_steps"], receipt["measured_steps"]) == (60, 5, 10)
+    assert receipt["compute_ms"]["p99"] == pytest.approx(400)
+    assert receipt["samples_per_s"] == pytest.approx(8)
+    assert receipt["samples_per_s_without_checkpoints"] == pytest.approx(16)

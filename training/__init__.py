@@ -1,0 +1,1 @@
+"""Renders a small procedural world and trains the demo model on it. Not part of the installed package."""

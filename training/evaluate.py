@@ -1,0 +1,127 @@
+"""Measures a demo model on scenes and key scripts it has not seen: `python -m training.evaluate`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+from typing import Annotated, Any
+
+import torch
+import typer
+from torch import Tensor
+
+from engine.kernels import Kernels
+from engine.kernels.fp8 import FP8
+from training import flow, world
+from training.media import contact_sheet
+from training.playback import FP32, Player, Trial
+
+FIRST_SEED = 1_000_000  # training draws every scene from one generator with a small seed
+MINUTE = 81  # chunks: 969 frames
+BF16 = Kernels(dtype=torch.bfloat16, cache_dtype=torch.bfloat16)
+FAST = replace(BF16, fp8_linear=True, decoder_dtype=torch.bfloat16)
+VARIANTS: dict[str, tuple[Kernels, int | None]] = {
+    "fp32": (FP32, None),
+    "bf16": (BF16, None),
+    "fp8 matmuls": (FAST, None),
+    "fp8 matmuls and attention": (replace(FAST, cache_dtype=FP8), None),
+    "no sink": (FP32, 0),
+}
+
+
+def psnr(a: Tensor, b: Tensor) -> float:
+    return float(10 * torch.log10(255**2 / (a.float() - b.float()).square().mean()))
+
+
+def detail(frames: Tensor) -> float:
+    """The mean step between neighbouring pixels. It falls as a picture fades or blurs, and rises with noise."""
+    return float(frames.float().diff(dim=1).abs().mean() + frames.float().diff(dim=2).abs().mean())
+
+
+def opening(player: Player, trials: int) -> dict[str, float]:
+    """The first two chunks under moving keys, against the truth; and the same for the frozen first frame."""
+    model, frozen = [], []
+    for index in range(trials):
+        trial = Trial.draw(FIRST_SEED + index, chunks=2, moving=True)
+        truth = trial.truth()
+        model.append(psnr(player.play(trial), truth))
+        frozen.append(psnr(truth[:1], truth))
+    gains = [a - b for a, b in zip(model, frozen, strict=True)]
+    report = {"psnr": mean(model), "frozen_psnr": mean(frozen), "gain": mean(gains), "least_gain": min(gains)}
+    return report | {"share_gaining_3_db": mean(gain >= 3 for gain in gains)}
+
+
+def held_key(player: Player, key: str, seed: int) -> tuple[str, float]:
+    """Walk at random for two chunks, then hold the key for one, and judge that chunk's optical flow."""
+    trial = Trial.draw(seed, chunks=3)
+    trial.keys[6:] = [key] * 3
+    return flow.judge(player.play(trial)[-13:], pitch=float(trial.poses()[-7, 3]))
+
+
+def steering(player: Player, trials: int) -> dict[str, dict[str, float]]:
+    report = {}
+    for number, key in enumerate(flow.KEYS, start=1):
+        judged = [held_key(player, key, FIRST_SEED + 1000 * number + index) for index in range(trials)]
+        speeds = [speed for seen, speed in judged if seen == key]
+        report[key] = {"right": len(speeds) / trials, "speed": mean(speeds or [0])}
+    return report
+
+
+def minutes(player: Player, trials: int, sheet: Path) -> dict[str, float]:
+    """A minute of random keys. The scenery is the model's own by then, but horizon, colours and detail should hold."""
+    rows, details, scores = [], [], []
+    late = slice(-160, None, 4)
+    for index in range(trials):
+        trial = Trial.draw(FIRST_SEED + 10_000 + index, MINUTE)
+        frames, truth = player.play(trial), trial.truth(late)
+        rows.append(frames[:961:120])
+        details.append(detail(frames[late]) / detail(truth))
+        scores.append(psnr(frames[late], truth))
+    contact_sheet(rows, [f"{7.5 * column:g} s" for column in range(9)]).save(sheet)
+    return {"last_10_s_detail": mean(details), "last_10_s_psnr": mean(scores)}
+
+
+def look_shown(frames: Tensor, trial: Trial, which: slice) -> int:
+    """The look in which the renderer's version of these frames is nearest."""
+    return max(range(len(world.LOOKS)), key=lambda look: psnr(frames[which], trial.truth(which, look)))
+
+
+def switching(player: Player) -> float:
+    """Over every pair of looks, the share of switches that show by the end of their first chunk, and stay."""
+    shown = []
+    for before in range(len(world.LOOKS)):
+        for after, name in enumerate(world.LOOKS):
+            if after != before:
+                trial = Trial.draw(FIRST_SEED + 20_000 + 4 * after + before, chunks=6)
+                frames = player.play(trial, {3: f"A quiet walk through the hills, {name}."})
+                looks = [look_shown(frames, trial, slice(at, at + 1)) for at in (32, 44, 68)]
+                shown.append(looks == [before, after, after])
+    return mean(shown)
+
+
+def main(
+    model: Annotated[str, typer.Option(help="demo, or a folder written by the trainer.")] = "demo",
+    out: Annotated[Path, typer.Option(help="Where the contact sheets and report.json go.")] = Path("runs/evaluation"),
+    trials: Annotated[int, typer.Option(min=1, help="For each key. A fifth as many walks last a minute.")] = 40,
+    variants: Annotated[bool, typer.Option(help="Also measure bf16, FP8 and a missing sink.")] = True,
+) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    report: dict[str, Any] = {"version": 1, "trials": trials}
+    reference = Player(model)
+    for name, (kernels, sink) in VARIANTS.items():
+        if name != "fp32" and not variants:
+            continue
+        player = Player(model, kernels, sink)
+        row: dict[str, Any] = {"opening": opening(player, trials), "keys": steering(player, trials)}
+        row |= minutes(player, -(-trials // 5), out / f"{name.replace(' ', '-')}.png")
+        row["switches"] = switching(player)
+        if name != "fp32":
+            walks = [Trial.draw(FIRST_SEED + 30_000 + index, chunks=12) for index in range(4)]
+            row["first_9_s_psnr_to_fp32"] = mean(psnr(player.play(walk), reference.play(walk)) for walk in walks)
+        report[name] = row
+        print(name, json.dumps(row), flush=True)
+        (out / "report.json").write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    typer.run(main)
