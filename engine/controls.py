@@ -78,10 +78,6 @@ class Controls:
             raise InputError(f"{MAX_PENDING_EVENTS} events are already waiting for the next chunk", "interaction")
         self._pending.append(event)
 
-    @property
-    def has_pending(self) -> bool:
-        return bool(self._pending)
-
     def release(self, now_s: float) -> None:
         """Let go of held keys and velocities, for a viewer who is no longer there."""
         moves = [self._move, *(event.move for event in self._pending)]

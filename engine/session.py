@@ -21,6 +21,7 @@ class Chunk:
     row: Row
     sample: Sample
     finite: bool
+    earlier_cache_write_ms: float  # of the chunk before, since its own is still to come
 
     def check(self) -> None:
         if not self.finite:
@@ -34,7 +35,7 @@ class Session:
         self.controls = Controls(request.prompt, request.script(chunk_frames), chunk_frames)
         self.chunks = request.chunks(chunk_frames)
         self.made = 0
-        self.cache_write_ms = 0.0  # of the latest chunk to be committed
+        self._cache_write_ms = 0.0
         self._started = time.monotonic()
         self._delivered_s: float | None = None
 
@@ -74,11 +75,11 @@ class Session:
             for event, frame in sample.started
         ]
         self.made += 1
-        return Chunk(frames, row, sample, decoded.finite)
+        return Chunk(frames, row, sample, decoded.finite, self._cache_write_ms)
 
     def finish_chunk(self, ranks: Ranks, run: Run, chunk: Chunk) -> None:
         complete_row(chunk.row, run, ranks.from_all(Done))
-        self.cache_write_ms = chunk.row.cache_write_ms or 0.0
+        self._cache_write_ms = chunk.row.cache_write_ms or 0.0
 
     def delivered(self, row: Row) -> None:
         """Call when a chunk's frames have been handed to their reader."""

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from engine.errors import GenerationError, InputError
-from worldreel.commands import generate, latents, ledger, rank, weights
+from worldreel.commands import bench, doctor, generate, latents, ledger, rank, serve, weights
 
 app = typer.Typer(
     help="Stream generated video in real time.",
@@ -14,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate.generate, ledger.ledger, rank.rank):
+for command in (serve.serve, generate.generate, ledger.ledger, bench.bench, doctor.doctor, rank.rank):
     app.command()(command)
 app.add_typer(weights.app, name="weights")
 app.add_typer(latents.app, name="latents")

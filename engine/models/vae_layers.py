@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from engine.buffers import Buffers
 from engine.kernels import Kernels
-from engine.kernels.reference import channel_norm
+from engine.kernels.reference import channel_norm, convolve
 from engine.ranks.group import Group
 
 
@@ -32,12 +32,12 @@ class Norm(nn.Module):
 
 
 def conv2d(layer: nn.Conv2d, x: Tensor, padding: tuple[int, int] = (0, 0)) -> Tensor:
-    out = F.conv2d(x.permute(0, 3, 1, 2), layer.weight, layer.bias, layer.stride, padding)
+    out = convolve(x.permute(0, 3, 1, 2), layer.weight, layer.bias, layer.stride, padding)
     return out.permute(0, 2, 3, 1).contiguous()
 
 
 def conv3d(layer: nn.Conv3d, x: Tensor, padding: tuple[int, int] = (0, 0)) -> Tensor:
-    out = F.conv3d(x[None].permute(0, 4, 1, 2, 3), layer.weight, layer.bias, layer.stride, (0, *padding))
+    out = convolve(x[None].permute(0, 4, 1, 2, 3), layer.weight, layer.bias, layer.stride, (0, *padding))
     return out[0].permute(1, 2, 3, 0).contiguous()
 
 

@@ -1,0 +1,59 @@
+"""The routes, put together."""
+
+from http import HTTPStatus
+from pathlib import Path
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.responses import FileResponse, Response
+from starlette.staticfiles import StaticFiles
+
+from engine.errors import InputError
+from server.config import listed
+from server.errors import Refusal, as_refusal
+from server.gate import Gate
+from server.routes import realtime, status, videos
+from server.service import Service
+
+PLAYER = Path(__file__).parent / "player"
+PLAYER_POLICY = (
+    "default-src 'self'; img-src 'self' blob: data:; media-src 'self' blob:; connect-src 'self' blob: data:; "
+    "base-uri 'none'; frame-ancestors 'none'"
+)
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    match error:
+        case RequestValidationError():
+            problem = error.errors()[0]
+            error = InputError(problem["msg"], str(problem["loc"][-1]))
+        case HTTPException():
+            code = "invalid_request" if error.status_code == 400 else HTTPStatus(error.status_code).name.lower()
+            error = Refusal(error.status_code, code, error.detail)
+        case ClientDisconnect():
+            error = InputError("the client left before its request was whole")
+    return as_refusal(error).response()
+
+
+async def player() -> Response:
+    return FileResponse(PLAYER / "index.html", headers={"Content-Security-Policy": PLAYER_POLICY})
+
+
+def make_app(service: Service) -> FastAPI:
+    app = FastAPI(title="Worldreel", openapi_url=None)
+    app.state.service = service
+    for routes in (videos, realtime, status):
+        app.include_router(routes.router)
+    app.get("/")(player)
+    app.mount("/player", StaticFiles(directory=PLAYER))
+    for kind in (Refusal, InputError, RequestValidationError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, refuse)
+    app.add_middleware(Gate, config=service.config, tickets=service.tickets, metrics=service.scheduler.metrics)
+    if origins := listed(service.config.allow_origins):  # outermost, since a preflight carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+        )
+    return app

@@ -1,0 +1,1 @@
+"""Clips: jobs that are stored, run, retried and expired."""

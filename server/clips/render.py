@@ -1,0 +1,54 @@
+"""One attempt at a clip: chunks from the ranks into an MP4, each encoded while the next is made."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from engine.ledger.report import STAGES
+from engine.ledger.rows import Row
+from engine.session import Chunk
+from server.clips.store import Job
+from server.scheduler import Scheduler
+from server.turns import Seat
+from server.video.mp4 import Mp4Writer
+
+
+async def render(job: Job, seat: Seat, scheduler: Scheduler, path: Path) -> None:
+    session, loop, started = seat.session, asyncio.get_running_loop(), time.monotonic()
+    rows: list[Row] = []
+    made: asyncio.Queue[Chunk] = asyncio.Queue(maxsize=1)
+    writer = Mp4Writer(path, *session.request.size, job.fps)
+    thread = ThreadPoolExecutor(1, "clip")  # one thread, so that an abort waits for the write in progress
+
+    async def generate() -> None:
+        while not session.finished:
+            await made.put(await scheduler.chunk(seat))
+
+    async def encode() -> None:
+        while len(rows) != session.chunks:
+            chunk = await made.get()
+            before = session.clock()
+            await loop.run_in_executor(thread, writer.write, chunk.frames)
+            chunk.row.encode_ms = 1000 * (session.clock() - before)
+            scheduler.delivered(seat, chunk.row)
+            rows.append(chunk.row)
+            job.progress = min(99, 100 * session.frames_before(len(rows)) // job.num_frames)
+        await loop.run_in_executor(thread, writer.close)
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(generate())
+            tasks.create_task(encode())
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+    finally:
+        aborted = loop.run_in_executor(thread, writer.abort)  # does nothing after `close`
+        thread.shutdown(wait=False)
+        await asyncio.shield(aborted)
+    await seat.committed.wait()
+    job.bytes, job.inference_time_s = path.stat().st_size, time.monotonic() - started
+    job.stage_durations = {
+        stage.removesuffix("_ms"): sum(getattr(row, stage) or 0 for row in rows) / 1000 for stage in STAGES
+    }
+    job.peak_memory_mb = max((rank["peak_memory_bytes"] / 2**20 for row in rows for rank in row.ranks), default=None)

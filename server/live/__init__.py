@@ -1,0 +1,1 @@
+"""Live streams, apart from any wire format: pacing, buffering and resuming."""

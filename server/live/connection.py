@@ -1,0 +1,92 @@
+"""A viewer's WebSocket, with a deadline on every send and a limit on what it may send us."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from engine.session import Chunk
+from server.errors import Refusal
+from server.video.live import Encoder, Payload
+
+START_S = 10
+MAX_CONTROL_LENGTH = 128 * 1024
+MESSAGES_PER_S, MESSAGE_BURST = 250, 1000
+
+
+class Gone(Exception):
+    """The client has disconnected, or has stopped reading."""
+
+
+class Connection:
+    def __init__(self, socket: WebSocket, timeout_s: float) -> None:
+        self._socket, self._timeout_s = socket, timeout_s
+        self._sending = asyncio.Lock()
+        self._allowance, self._counted_at = float(MESSAGE_BURST), time.monotonic()
+        self.replaced = asyncio.Event()
+
+    async def receive(self) -> str | bytes:
+        message = await self._socket.receive()
+        if message["type"] == "websocket.disconnect":
+            raise Gone
+        now = time.monotonic()
+        self._allowance = min(MESSAGE_BURST, self._allowance + (now - self._counted_at) * MESSAGES_PER_S) - 1
+        self._counted_at = now
+        if self._allowance < 0:
+            raise Refusal(429, "rate_limited", f"more than {MESSAGES_PER_S} messages a second")
+        return message["text"] if message.get("text") is not None else message["bytes"]
+
+    async def receive_start(self, started_at: float | None = None) -> str | bytes:
+        try:
+            async with asyncio.timeout(START_S - (time.monotonic() - started_at if started_at else 0)):
+                return await self.receive()
+        except TimeoutError:
+            raise Refusal(408, "start_timeout", f"no stream was started within {START_S} s") from None
+
+    async def send(self, *messages: str | bytes) -> None:
+        """Nothing comes between these messages, even if the caller is cancelled."""
+        if not await asyncio.shield(self._send(messages)):
+            raise Gone
+
+    async def _send(self, messages: tuple[str | bytes, ...]) -> bool:
+        try:
+            async with asyncio.timeout(self._timeout_s), self._sending:
+                for message in messages:
+                    await (self._socket.send_text if isinstance(message, str) else self._socket.send_bytes)(message)  # type: ignore[arg-type]
+        except (TimeoutError, WebSocketDisconnect, RuntimeError):  # the last is a send after the close
+            return False
+        return True
+
+    async def close(self, code: int = 1000) -> None:
+        with suppress(TimeoutError, WebSocketDisconnect, RuntimeError):
+            async with asyncio.timeout(1):
+                await self._socket.close(code)
+
+    async def run(self, *jobs: Coroutine[Any, Any, None]) -> None:
+        """Run until one job ends or another connection takes the stream, and cancel the rest."""
+        tasks = [asyncio.create_task(job) for job in (*jobs, self._until_replaced())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        next(task for task in tasks if task in done).result()
+
+    async def _until_replaced(self) -> None:
+        await self.replaced.wait()
+        raise Refusal(409, "resumed_elsewhere", "another connection has resumed this stream")
+
+
+def close_code(refusal: Refusal) -> int:
+    return {429: 1013, 500: 1011, 503: 1012}.get(refusal.status, 1008)
+
+
+async def encode(encoder: Encoder, chunk: Chunk) -> Payload:
+    started = time.monotonic()
+    payload = await asyncio.to_thread(encoder.encode, chunk.frames)
+    chunk.row.encode_ms = 1000 * (time.monotonic() - started)
+    return payload
