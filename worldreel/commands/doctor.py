@@ -1,0 +1,25 @@
+"""`worldreel doctor`: can this machine serve this model?"""
+
+import typer
+
+from engine.checkpoints.find import find_model
+from engine.config import EngineConfig
+from worldreel.commands.options import with_options
+
+NOT_CHECKED = ("shift", "data_dir", "ledger_rows", "hang_timeout", "rank_address", "rank_secret")
+
+
+@with_options(EngineConfig, without=NOT_CHECKED)
+def doctor(config: EngineConfig) -> None:
+    """Check devices, memory, kernels and collectives. Give the options that you mean to serve with."""
+    spec = find_model(config, weights=False)
+    from engine.doctor.machine import examine
+
+    healthy = True
+    for finding in examine(config, spec):
+        print(f"{'ok' if finding.ok else 'FAIL':5}{finding.check}: {finding.detail}", flush=True)
+        if not finding.ok:
+            print(f"     {finding.advice}", flush=True)
+            healthy = False
+    if not healthy:
+        raise typer.Exit(1)
