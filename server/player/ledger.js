@@ -1,0 +1,96 @@
+// Shows the ledger row that comes with each chunk, and the two figures that only the player can measure.
+
+import { $, make, say, write } from "./dom.js";
+
+const CHART_CHUNKS = 24; // as many as #columns has room for
+const FPS_CHUNKS = 8;
+const COUNTS = ["nominal", "executed"];
+const PARTS = { dit: "DiT", vae: "VAE" };
+
+const whole = (number) => Math.round(number).toLocaleString("en");
+const milliseconds = (ms) => `${ms < 10 ? ms.toFixed(1) : whole(ms)} ms`;
+const percent = (share) => (share === null ? "–" : `${(100 * share).toFixed(1)}%`);
+
+function flops(count) {
+  const power = Math.min(5, Math.floor(Math.log10(Math.max(count, 1)) / 3));
+  return `${(count / 1000 ** power).toFixed(1)} ${["", "k", "M", "G", "T", "P"][power]}`;
+}
+
+export class Ledger {
+  #start;
+  #chunks = [];
+
+  /** `start` is the stream's video.start. */
+  constructor(start) {
+    this.#start = start;
+    $("columns").replaceChildren();
+    for (const id of ["fps", "latency"]) write($(id), "–");
+    write($("stream"), `${start.width}×${start.height} at ${start.fps} fps, seed ${start.config.seed ?? start.seed}`);
+  }
+
+  add(index, row, arrivedS) {
+    const totalMs = this.#showStages(row);
+    this.#chunks = [...this.#chunks, { frames: row.frames, arrivedS, totalMs }].slice(-CHART_CHUNKS);
+    write($("chunk"), `chunk ${index}`);
+    this.#showFps();
+    this.#showDeadline(row);
+    this.#showWindow(row);
+    this.#showWork(row);
+  }
+
+  showLatency(seconds) {
+    write($("latency"), `${seconds.toFixed(2)} s`);
+  }
+
+  /** Fills the legend, adds a column to the chart, and returns the chunk's total time. */
+  #showStages(row) {
+    const column = make("div");
+    let totalMs = 0;
+    for (const line of $("stages").children) {
+      const ms = row[line.dataset.stage] ?? 0;
+      const block = column.appendChild(make("div"));
+      block.dataset.stage = line.dataset.stage;
+      block.style.setProperty("--ms", ms);
+      write(line.lastChild, milliseconds(ms));
+      totalMs += ms;
+    }
+    $("columns").append(column);
+    if ($("columns").children.length > CHART_CHUNKS) $("columns").firstChild.remove();
+    return totalMs;
+  }
+
+  /** The second chunk is made without waiting for the playhead, so counting starts after it. */
+  #showFps() {
+    const [first, ...later] = this.#chunks.slice(1).slice(-FPS_CHUNKS - 1);
+    if (!later.length) return;
+    const frames = later.reduce((sum, chunk) => sum + chunk.frames, 0);
+    write($("fps"), (frames / (later.at(-1).arrivedS - first.arrivedS)).toFixed(1));
+  }
+
+  #showDeadline({ frames, deadline_slack_ms: slackMs }) {
+    const playMs = (1000 * frames) / this.#start.fps;
+    $("chart").style.setProperty("--top-ms", Math.max(1.2 * playMs, ...this.#chunks.map((chunk) => chunk.totalMs)));
+    $("deadline").style.setProperty("--ms", playMs);
+    say($("deadline"), `real time: ${milliseconds(playMs)}`);
+    const verdict = slackMs < 0 ? "after" : "before";
+    write($("slack"), slackMs === null ? "" : `Ready ${milliseconds(Math.abs(slackMs))} ${verdict} its deadline`);
+    $("slack").classList.toggle("late", slackMs < 0);
+  }
+
+  #showWindow({ kv_length: length }) {
+    $("kv").value = length / this.#start.kv_window;
+    write($("kv-tokens"), `${whole(length)} of ${whole(this.#start.kv_window)} tokens`);
+  }
+
+  #showWork(row) {
+    const fill = (line, texts) => texts.forEach((text, column) => write(line.cells[column], text));
+    for (const [part, name] of Object.entries(PARTS)) {
+      const mfu = row.mfu[part];
+      fill($(`${part}-flops`), [`${name} FLOPs`, ...COUNTS.map((count) => flops(row.flops[count][part]))]);
+      fill($(`${part}-mfu`), [`${name} MFU, ${mfu.peak}`, ...COUNTS.map((count) => percent(mfu[count]))]);
+      $(`${part}-mfu`).hidden = mfu.peak_tflops === null;
+    }
+    $("no-peak").hidden = row.mfu.dit.peak_tflops !== null;
+    write($("precision"), row.precision);
+  }
+}
