@@ -1,7 +1,9 @@
 """A rank's entry point. It reports for duty before it imports torch, and exits with its parent."""
 
+import fcntl
 import os
 import select
+import signal
 import sys
 import threading
 import traceback
@@ -26,14 +28,29 @@ class Progress:
         self.count += 1
 
 
+def die_with_parent() -> None:
+    """Have Linux kill us when standard input closes. `pulse` also watches it, but a hang may stop that thread too."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # some sandboxes lack this
+            fcntl.fcntl(sys.stdin, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def is_waiting() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(("torch.distributed", "zmq"))
+
+
 def pulse(socket: zmq.Socket, progress: Progress) -> None:
     while not select.select([sys.stdin], [], [], PULSE_S)[0]:
         with suppress(zmq.Again):  # nobody is listening just now
-            socket.send_string(Pulse(progress=progress.count).model_dump_json(), zmq.NOBLOCK)
+            socket.send_string(Pulse(progress=progress.count, waiting=is_waiting()).model_dump_json(), zmq.NOBLOCK)
     os._exit(1)
 
 
 def main() -> None:
+    die_with_parent()
     endpoint, rank = sys.argv[1], os.environ["RANK"]
     secret = os.environ[SECRET_VARIABLE] if endpoint.startswith("tcp:") else None
     commands, pulses, progress = dealer(rank, secret), dealer(f"{rank} pulse", secret), Progress()

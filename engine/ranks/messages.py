@@ -60,6 +60,7 @@ class Hello(BaseModel):
 class Pulse(BaseModel):
     type: Literal["pulse"] = "pulse"
     progress: int
+    waiting: bool = False  # for another rank or for a command, so that a hang is not its doing
 
 
 class Ready(BaseModel):

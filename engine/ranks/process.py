@@ -1,5 +1,6 @@
 """Starting and ending one rank's process."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -7,7 +8,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+log = logging.getLogger("worldreel.ranks")
+
 SECRET_VARIABLE = "WORLDREEL_RANK_SECRET"
+EXIT_S = 30
 
 
 def spawn_rank(endpoint: str, variables: Mapping[str, str]) -> subprocess.Popen:
@@ -25,10 +29,14 @@ def spawn_rank(endpoint: str, variables: Mapping[str, str]) -> subprocess.Popen:
 
 def end_rank(process: subprocess.Popen) -> None:
     process.kill()  # a stopped or hung rank ignores anything gentler, and none has anything to save
-    process.wait()
+    try:
+        process.wait(EXIT_S)
+    except subprocess.TimeoutExpired:
+        log.error("process %d was killed and has not exited; its GPU's driver may be stuck", process.pid)
     if process.stdin is not None:
         process.stdin.close()
 
 
 def describe_exit(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    names = {-known: known.name for known in signal.Signals}
+    return f"was killed by {names[code]}" if code in names else f"exited with status {code}"

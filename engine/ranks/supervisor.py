@@ -26,6 +26,7 @@ T = TypeVar("T", bound=Reply)
 SILENCE_S = 15  # a working rank pulses twice a second
 START_SILENCE_S = 180  # loading a large library stops its pulse
 START_S = 3600
+BLAME_S = 0.3  # a rank also raises when its peer dies, and then the peer is the one to name
 
 
 class Ranks:
@@ -33,7 +34,7 @@ class Ranks:
 
     def __init__(self, config: EngineConfig, spec: ModelSpec) -> None:
         self.config, self.spec = config, spec
-        self._folder = tempfile.TemporaryDirectory(prefix="worldreel-")
+        self._folder = tempfile.TemporaryDirectory(prefix="worldreel-", ignore_cleanup_errors=True)
         self._remote = config.rank_address is not None
         if config.rank_address is not None:
             self._endpoint = tcp_endpoint(config.rank_address, config.rank_secret)
@@ -43,7 +44,8 @@ class Ranks:
         self._processes: list[subprocess.Popen] = []
         self._inbox: list[list[tuple[Reply, memoryview]]] = [[] for _ in range(config.ranks)]
         self._heard: dict[int, float] = {}
-        self._progress = [0] * config.ranks
+        self._pulses = [Pulse(progress=0)] * config.ranks
+        self._raised: tuple[float, str] | None = None  # when the first rank did, and what
         self._advanced = time.monotonic()
         self._silence_limit: float = START_SILENCE_S
         self._interrupted = threading.Event()
@@ -80,12 +82,12 @@ class Ranks:
 
     def receive(self, rank: int, kind: type[T], patience: float | None = None) -> tuple[T, memoryview]:
         """A rank's next reply. `patience` is how long all ranks may go without progress."""
-        self._advanced = time.monotonic()
+        self._advanced, patience = time.monotonic(), patience or self.config.hang_timeout
         while not self._inbox[rank]:
             self.watch(wait_ms=100)
-            if not self._inbox[rank] and time.monotonic() - self._advanced > (patience or self.config.hang_timeout):
-                slowest = min(range(self.config.ranks), key=self._progress.__getitem__)
-                raise RankError(f"rank {slowest} made no progress for {patience or self.config.hang_timeout:g} s")
+            if not self._inbox[rank] and time.monotonic() - self._advanced > patience:
+                stuck = [str(index) for index, pulse in enumerate(self._pulses) if not pulse.waiting]
+                raise RankError(f"rank {' or '.join(stuck) or rank} made no progress for {patience:g} s")
         reply, body = self._inbox[rank].pop(0)
         if not isinstance(reply, kind):
             raise RankError(f"rank {rank} sent {reply.type} out of turn")
@@ -101,34 +103,36 @@ class Ranks:
         while self._listener.socket.poll(wait_ms):
             wait_ms = 0
             name, header, *body = self._listener.socket.recv_multipart(copy=False)
-            rank = int(name.bytes.split()[0])
-            self._take(rank, REPLIES.validate_json(header.bytes), body[0].buffer if body else memoryview(b""))
-        self._check_processes()
+            self._take(name.bytes, REPLIES.validate_json(header.bytes), body[0].buffer if body else memoryview(b""))
+        for rank, process in enumerate(self._processes):
+            if (code := process.poll()) is not None:
+                raise RankError(f"rank {rank} {describe_exit(code)}")
+        if self._raised is not None and time.monotonic() - self._raised[0] > BLAME_S:
+            raise RankError(self._raised[1])
         for rank, heard in self._heard.items():
             if time.monotonic() - heard > self._silence_limit:
                 raise RankError(f"rank {rank} has not answered for {self._silence_limit:g} s")
 
-    def _take(self, rank: int, reply: Reply, body: memoryview) -> None:
+    def _take(self, sender: bytes, reply: Reply, body: memoryview) -> None:
+        rank = int(sender.split()[0])
         if isinstance(reply, Hello) and reply.ranks != self.config.ranks:
             raise InputError(f"is {self.config.ranks}, but torchrun started {reply.ranks}", "ranks")
         if isinstance(reply, Failed):
             if reply.bad_option:
                 raise InputError(reply.reason, reply.field)
-            time.sleep(0.1)  # a rank also raises when its peer dies, and then the peer is the one to name
-            self._check_processes()
-            raise RankError(f"rank {rank} {reply.reason}")
+            if sender.endswith(b"keeper"):  # which reports a death
+                raise RankError(f"rank {rank} {reply.reason}")
+            self._raised = self._raised or (time.monotonic(), f"rank {rank} {reply.reason}")
+            return
         if rank >= self.config.ranks:
             return  # a pulse that overtook its `Hello`
         self._heard[rank] = time.monotonic()
         if not isinstance(reply, Pulse):
             self._inbox[rank].append((reply, body))
-        elif reply.progress != self._progress[rank]:
-            self._progress[rank], self._advanced = reply.progress, time.monotonic()
-
-    def _check_processes(self) -> None:
-        for rank, process in enumerate(self._processes):
-            if (code := process.poll()) is not None:
-                raise RankError(f"rank {rank} {describe_exit(code)}")
+            return
+        if reply.progress != self._pulses[rank].progress:
+            self._advanced = time.monotonic()
+        self._pulses[rank] = reply
 
     def interrupt(self) -> None:
         """Make the wait in progress, and any later one, raise."""
