@@ -16,7 +16,9 @@ def open_database(file: Path, migrations: list[str]) -> sqlite3.Connection:
             db.close()
             raise InputError(f"{file} has format {version}, written by a later Worldreel; upgrade to open it")
         if version == 0:
+            db.execute("PRAGMA auto_vacuum = FULL")  # this and the limit below give deleted rows' room back
             db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA journal_size_limit = 4194304")
         for number, script in enumerate(migrations[version:], start=version + 1):
             db.executescript(f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {number}; COMMIT")
     except sqlite3.DatabaseError as error:
