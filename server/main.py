@@ -1,40 +1,21 @@
 """The front-end process: its socket, its log and its signals."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
-from contextlib import AbstractContextManager, closing, nullcontext
-
-import uvicorn
+from contextlib import closing
 
 from engine.checkpoints.find import find_model
 from engine.errors import InputError
 from server.app import make_app
 from server.config import ServerConfig
-from server.gate import MAX_BODY_BYTES, is_loopback, request_id
+from server.gate import is_loopback, request_id
 from server.service import Service
+from server.web import WebServer, listen
 
 log = logging.getLogger("worldreel.server")
-
-
-class WebServer(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # uvicorn would close every connection at once, and we drain first
-
-
-def listen(config: ServerConfig) -> socket.socket:
-    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
-    try:
-        listener = socket.create_server((config.host, config.port), family=family, backlog=1024)
-    except OSError as error:
-        raise InputError(f"cannot listen on {config.host} port {config.port}: {error.strerror}") from error
-    # Connections inherit these. The kernel drops a peer that has vanished or takes no more data.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * config.client_timeout))
-    return listener
 
 
 def label_logs() -> None:
@@ -73,17 +54,8 @@ async def run(service: Service, listener: socket.socket) -> None:
         await terminate.wait()
         await service.drain()
 
-    options = uvicorn.Config(
-        make_app(service),
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        ws_max_size=MAX_BODY_BYTES,
-        ws_per_message_deflate=False,  # frames do not shrink, and zlib would run on the event loop
-        timeout_graceful_shutdown=3,
-    )
-    web = WebServer(options)
+    web = WebServer(make_app(service), service.config)
+    gc.freeze()  # a full collection would otherwise stall every stream while it walks the imported modules
     serving = asyncio.create_task(web.serve([listener]))
     endings = [asyncio.create_task(drain()), asyncio.create_task(interrupt.wait())]
     done, _ = await asyncio.wait([serving, *endings, *service.start()], return_when=asyncio.FIRST_COMPLETED)

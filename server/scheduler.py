@@ -55,7 +55,10 @@ class Scheduler:
         seat.turn, seat.asked_at = asyncio.get_running_loop().create_future(), time.monotonic()
         self._seats.add(seat)
         self._wake.set()
-        chunk = await seat.turn
+        try:
+            chunk = await seat.turn
+        finally:
+            seat.turn = None  # or the seat would keep the frames alive
         chunk.check()
         return chunk
 
@@ -81,11 +84,12 @@ class Scheduler:
                 run = await self._start(self.ranks)
                 failures = 0
                 await self._serve(self.ranks, run)
-            except (RankError, InputError, OSError) as error:
+            except Exception as error:
                 failures += 1
                 if self.run is None and (isinstance(error, InputError) or failures == FIRST_START_ATTEMPTS):
                     raise
-                log.error("%s; replacing the ranks", error)
+                foreseen = isinstance(error, RankError | InputError | OSError)
+                log.error("%s; replacing the ranks", error, exc_info=not foreseen)
                 self.metrics.rank_restarts.inc()
                 self._fail_seats(RankError(str(error)))
             finally:
@@ -96,7 +100,7 @@ class Scheduler:
             await asyncio.sleep(min(2 ** (failures - 1) - 1, 30))
 
     async def _start(self, ranks: Ranks) -> Run:
-        ranks.spawn()
+        await self._call(ranks.spawn)
         ready = await self._call(ranks.load)
         if self.run is None:
             self.run = Run(self.config, self.spec, ready)
@@ -126,12 +130,15 @@ class Scheduler:
     async def _take_turn(self, ranks: Ranks, run: Run, seat: Seat) -> None:
         session, slot, turn, started = seat.session, seat.place.slot, seat.turn, time.monotonic()
         assert slot is not None and turn is not None
+        try:
+            sample = session.controls.sample(session.clock())  # as late as possible
+        except Exception as error:  # a client's input is behind this, and no rank has seen it
+            return turn.set_exception(error)
         if slot not in self._opened:
             self._opened[slot] = seat
             session.open(ranks, slot)
         seat.committed.clear()
         try:
-            sample = session.controls.sample(session.clock())  # as late as possible
             chunk = await self._call(session.make_chunk, ranks, run, sample, 1000 * (started - seat.asked_at))
             if not turn.done():
                 turn.set_result(chunk)

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import logging
 import time
+from collections.abc import Callable
 
 from starlette.requests import HTTPConnection
 
@@ -18,6 +19,8 @@ from server.live.registry import Registry
 from server.scheduler import Scheduler
 
 log = logging.getLogger("worldreel.server")
+
+FAREWELL_S = 1  # for viewers to be told why their streams ended
 
 
 class Service:
@@ -34,7 +37,7 @@ class Service:
         self.clips = Clips(self.scheduler)
         self.streams = Registry(config.resume_window)
         self.intake = Intake(config, spec)
-        self.tickets = Tickets()
+        self.tickets = Tickets(config.id_suffix)
 
     def start(self) -> list[asyncio.Task]:
         """These tasks end only by failing, and the server must then end too."""
@@ -44,12 +47,11 @@ class Service:
 
     async def drain(self) -> None:
         """Take no more work, and give what is running until the deadline."""
-        admission, deadline = self.scheduler.admission, time.monotonic() + self.config.drain_timeout
+        admission = self.scheduler.admission
         admission.draining = True
         self.streams.shut_down(everything=False)
         log.info("draining %d running requests for up to %g s", len(admission.running), self.config.drain_timeout)
-        while (admission.running or self.streams.watched) and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+        await _wait_while(lambda: admission.running or self.streams.watched, self.config.drain_timeout)
 
     async def stop(self) -> None:
         self.scheduler.admission.draining = True
@@ -58,11 +60,18 @@ class Service:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await _wait_while(lambda: self.streams.watched, FAREWELL_S)
 
     def close(self) -> None:
         self.clips.close()
         self.ledger.close()
         self._lock.close()
+
+
+async def _wait_while(busy: Callable[[], object], limit_s: float) -> None:
+    deadline = time.monotonic() + limit_s
+    while busy() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
 
 
 def service_of(connection: HTTPConnection) -> Service:

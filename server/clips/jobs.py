@@ -8,6 +8,7 @@ import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -27,6 +28,7 @@ log = logging.getLogger("worldreel.clips")
 T = TypeVar("T")
 
 MAX_ATTEMPTS = 5  # a clip that kills the ranks, or the server, must not do so for ever
+SHARED_ATTEMPTS = 2  # later ones run one at a time, so that such a clip does not use up its neighbours' attempts
 MAX_KEPT = 10_000
 
 
@@ -40,6 +42,7 @@ class Clips:
         self._store, self._thread = JobStore(self._config.home), ThreadPoolExecutor(1, "jobs")
         self.jobs = {job.id: job for job in self._store.jobs()}  # oldest first
         self._running: dict[str, tuple[asyncio.Task, Place]] = {}
+        self._suspects = asyncio.Lock()
         for file in [*self._folder.glob(f".*{PARTIAL_SUFFIX}"), *self._folder.glob("sync_*.mp4")]:
             file.unlink()  # left by a server that was killed
 
@@ -61,7 +64,7 @@ class Clips:
         if request.frames > self._config.max_frames:
             raise InputError(f"{request.frames} frames is over the limit of {self._config.max_frames}", "num_frames")
         job = Job(
-            id=f"{'video' if keep else 'sync'}_{time.time_ns():016x}{secrets.token_hex(8)}",
+            id=f"{'video' if keep else 'sync'}_{time.time_ns():016x}{secrets.token_hex(8)}{self._config.id_suffix}",
             model=self._scheduler.spec.name,
             prompt=request.prompt,
             size=str(request.size),
@@ -91,12 +94,11 @@ class Clips:
 
     async def delete(self, job: Job) -> None:
         self.jobs.pop(job.id, None)
-        if job.id in self._running:
+        if job.id in self._running and not job.ended:
             self._running[job.id][0].cancel()
             self._scheduler.metrics.requests.labels("clip", "cancelled").inc()
-            await self.wait(job)
-        self.path(job).unlink(missing_ok=True)  # first, since a full disk needs the room
-        await self._save(job, self._store.delete)
+        await self.wait(job)
+        await self._save(job, self._erase)
 
     async def expire(self) -> NoReturn:
         while True:
@@ -124,6 +126,10 @@ class Clips:
     def close(self) -> None:
         self._thread.shutdown()
         self._store.close()
+
+    def _erase(self, job: Job) -> None:
+        self.path(job).unlink(missing_ok=True)  # first, since a full disk needs the room
+        self._store.delete(job)
 
     def _launch(self, job: Job, request: Request | None, place: Place) -> None:
         def release(_: asyncio.Task) -> None:  # a callback, since a task cancelled before it starts runs no `finally`
@@ -162,12 +168,13 @@ class Clips:
         while job.attempts < MAX_ATTEMPTS:
             session = await asyncio.to_thread(Session, request, self._scheduler.spec.preset.chunk_frames, job.id)
             await place.granted.wait()
-            job.status, job.progress, job.attempts = "in_progress", 0, job.attempts + 1
-            await self._save(job, self._store.update)
             try:
-                return await render(job, Seat(place, session), self._scheduler, self.path(job))
+                async with self._suspects if job.attempts >= SHARED_ATTEMPTS else nullcontext():
+                    job.status, job.attempts = "in_progress", job.attempts + 1
+                    await self._save(job, self._store.update)
+                    return await render(job, Seat(place, session), self._scheduler, self.path(job))
             except RankError as error:
-                cause = str(error)
+                job.status, job.progress, cause = "queued", 0, str(error)
                 log.warning("%s lost attempt %d of %d: %s", job.id, job.attempts, MAX_ATTEMPTS, cause)
                 self._scheduler.metrics.clip_retries.inc(job.attempts < MAX_ATTEMPTS)
         raise Refusal(500, "rank_failure", f"gave up after {MAX_ATTEMPTS} attempts; the last ended when {cause}")
@@ -175,11 +182,12 @@ class Clips:
     async def _save(self, job: Job, change: Callable[[Job], None]) -> None:
         try:
             await self._disk(change, job)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, OSError) as error:
             log.warning("%s could not be saved: %s", job.id, error)
 
     def _disk(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        """Once asked for, it happens, even if the caller is cancelled."""
+        return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, function, *args))
 
 
 def _storage_error(error: Exception) -> Refusal:

@@ -17,35 +17,31 @@ from server.video.mp4 import Mp4Writer
 async def render(job: Job, seat: Seat, scheduler: Scheduler, path: Path) -> None:
     session, loop, started = seat.session, asyncio.get_running_loop(), time.monotonic()
     rows: list[Row] = []
-    made: asyncio.Queue[Chunk] = asyncio.Queue(maxsize=1)
     writer = Mp4Writer(path, *session.request.size, job.fps)
     thread = ThreadPoolExecutor(1, "clip")  # one thread, so that an abort waits for the write in progress
 
-    async def generate() -> None:
-        while not session.finished:
-            await made.put(await scheduler.chunk(seat))
+    async def encode(chunk: Chunk) -> None:
+        before = session.clock()
+        await loop.run_in_executor(thread, writer.write, chunk.frames)
+        chunk.row.encode_ms = 1000 * (session.clock() - before)
+        scheduler.delivered(seat, chunk.row)
+        rows.append(chunk.row)
+        job.progress = min(99, 100 * session.frames_before(len(rows)) // job.num_frames)
 
-    async def encode() -> None:
-        while len(rows) != session.chunks:
-            chunk = await made.get()
-            before = session.clock()
-            await loop.run_in_executor(thread, writer.write, chunk.frames)
-            chunk.row.encode_ms = 1000 * (session.clock() - before)
-            scheduler.delivered(seat, chunk.row)
-            rows.append(chunk.row)
-            job.progress = min(99, 100 * session.frames_before(len(rows)) // job.num_frames)
-        await loop.run_in_executor(thread, writer.close)
-
+    # Not a TaskGroup, which forgets that it was cancelled if a task fails just then: a deleted clip would be retried.
+    encoding = asyncio.create_task(asyncio.sleep(0))
     try:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(generate())
-            tasks.create_task(encode())
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None
+        while not session.finished:
+            chunk = await scheduler.chunk(seat)
+            await encoding
+            encoding = asyncio.create_task(encode(chunk))
+        await encoding
+        await loop.run_in_executor(thread, writer.close)
     finally:
+        encoding.cancel()
         aborted = loop.run_in_executor(thread, writer.abort)  # does nothing after `close`
         thread.shutdown(wait=False)
-        await asyncio.shield(aborted)
+        await asyncio.shield(asyncio.gather(encoding, aborted, return_exceptions=True))
     await seat.committed.wait()
     job.bytes, job.inference_time_s = path.stat().st_size, time.monotonic() - started
     job.stage_durations = {

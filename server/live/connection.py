@@ -25,6 +25,7 @@ class Connection:
     def __init__(self, socket: WebSocket, timeout_s: float) -> None:
         self._socket, self._timeout_s = socket, timeout_s
         self._sending = asyncio.Lock()
+        self._broken = False  # a send failed, perhaps between a chunk's two messages, so nothing may follow
         self._allowance, self._counted_at = float(MESSAGE_BURST), time.monotonic()
         self.replaced = asyncio.Event()
 
@@ -48,17 +49,17 @@ class Connection:
 
     async def send(self, *messages: str | bytes) -> None:
         """Nothing comes between these messages, even if the caller is cancelled."""
-        if not await asyncio.shield(self._send(messages)):
+        await asyncio.shield(self._send(messages))
+        if self._broken:
             raise Gone
 
-    async def _send(self, messages: tuple[str | bytes, ...]) -> bool:
+    async def _send(self, messages: tuple[str | bytes, ...]) -> None:
         try:
             async with asyncio.timeout(self._timeout_s), self._sending:
-                for message in messages:
+                for message in () if self._broken else messages:
                     await (self._socket.send_text if isinstance(message, str) else self._socket.send_bytes)(message)  # type: ignore[arg-type]
         except (TimeoutError, WebSocketDisconnect, RuntimeError):  # the last is a send after the close
-            return False
-        return True
+            self._broken = True
 
     async def close(self, code: int = 1000) -> None:
         with suppress(TimeoutError, WebSocketDisconnect, RuntimeError):

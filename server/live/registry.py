@@ -10,6 +10,7 @@ from server.live.connection import Connection
 from server.live.stream import LiveStream
 
 MAX_ENDED = 8  # ended streams hold frames but no slot, so they need a bound of their own
+MAX_ENDED_RESUMES = 3  # or a client could keep those frames here for ever
 
 
 @dataclass(eq=False)
@@ -18,6 +19,11 @@ class Entry:
     details: Any = None  # what the protocol needs in order to carry on
     token: str = field(default_factory=lambda: secrets.token_urlsafe(32))
     expiry: asyncio.TimerHandle | None = None
+    ended_resumes: int = 0
+
+    def opens_to(self, token: str) -> bool:
+        allowed = self.stream.resumable and self.ended_resumes < MAX_ENDED_RESUMES
+        return allowed and secrets.compare_digest(self.token.encode(), token.encode(errors="replace"))
 
 
 class Registry:
@@ -37,7 +43,7 @@ class Registry:
     def resume(self, token: str, viewer: Connection, next_index: int) -> Entry:
         """Also takes a stream over from a connection that has died unnoticed."""
         for entry in self._entries:
-            if entry.stream.resumable and secrets.compare_digest(entry.token.encode(), token.encode(errors="replace")):
+            if entry.opens_to(token):
                 previous = entry.stream.viewer
                 entry.stream.attach(viewer, next_index)
                 if previous is not None:
@@ -46,6 +52,7 @@ class Registry:
                 if entry.expiry is not None:
                     entry.expiry.cancel()
                 entry.token = secrets.token_urlsafe(32)
+                entry.ended_resumes += entry.stream.ended
                 return entry
         raise Refusal(
             404, "resume_failed", "resume_token: no stream has this token; it may have expired", "resume_token"
