@@ -22,6 +22,13 @@ class ServerConfig(EngineConfig):
     resume_window: float = Field(30, gt=0, description="Seconds for which a dropped, resumable stream keeps its slot.")
     stream_timeout: float | None = Field(None, gt=0, description="End any live stream after this many seconds.")
     drain_timeout: float = Field(25, ge=0, description="Seconds that running work gets to finish after SIGTERM.")
+    replica: str | None = Field(
+        None, pattern=r"^[a-z0-9-]{1,63}$", description="End ids and tickets with .NAME, for a router to read."
+    )
+
+    @property
+    def id_suffix(self) -> str:
+        return "" if self.replica is None else f".{self.replica}"
 
 
 def listed(value: str) -> list[str]:
