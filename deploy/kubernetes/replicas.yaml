@@ -1,0 +1,104 @@
+# Gives each replica a DNS name, also while it is not ready, so that its finished clips can still be fetched.
+apiVersion: v1
+kind: Service
+metadata:
+  name: worldreel-replicas
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app: worldreel}
+  ports:
+    - {name: http, port: 8000}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: worldreel
+spec:
+  replicas: 2  # haproxy.cfg lists eight
+  serviceName: worldreel-replicas
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app: worldreel}
+  template:
+    metadata:
+      labels: {app: worldreel}
+    spec:
+      terminationGracePeriodSeconds: 150
+      enableServiceLinks: false  # the Service `worldreel` would set WORLDREEL_PORT to tcp://...
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      containers:
+        - name: worldreel
+          image: worldreel
+          env:
+            # These weights are for non-commercial use only.
+            - {name: WORLDREEL_MODEL, value: robbyant/lingbot-world-v2-14b-causal-fast-diffusers}
+            - {name: WORLDREEL_DEVICE, value: cuda}
+            - {name: WORLDREEL_RANKS, value: "4"}
+            - {name: WORLDREEL_DRAIN_TIMEOUT, value: "120"}
+            - name: WORLDREEL_REPLICA
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: WORLDREEL_API_KEY
+              valueFrom:
+                secretKeyRef: {name: worldreel, key: api-key}
+          ports:
+            - {name: http, containerPort: 8000}
+          resources:
+            requests: {cpu: "16", memory: 128Gi}
+            limits: {nvidia.com/gpu: 4}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          # Three hours, since the port opens only once the model is downloaded.
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 1080
+          # Not /ready: the server replaces its own ranks, and a restart would cut its downloads short.
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+            failureThreshold: 2
+          volumeMounts:
+            - {name: data, mountPath: /data}
+            - {name: hub, mountPath: /hub}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shm  # for NCCL
+          emptyDir: {medium: Memory, sizeLimit: 16Gi}
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 50Gi}
+    - metadata: {name: hub}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 200Gi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: worldreel
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app: worldreel}

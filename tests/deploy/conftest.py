@@ -1,0 +1,38 @@
+import os
+import shutil
+import socket
+import subprocess
+import sysconfig
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tool():
+    """Finds a program. Without it a test skips, except in CI."""
+
+    def find(name):
+        folders = [sysconfig.get_path("scripts"), os.environ["PATH"], "/usr/sbin"]
+        if found := shutil.which(name, path=os.pathsep.join(folders)):
+            return found
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"{name} is not installed; .ci/run shows where it comes from")
+
+    return find
+
+
+@pytest.fixture(scope="module")
+def start():
+    """Runs a program until the module's tests are done."""
+    processes = []
+    yield lambda command, **options: processes.append(subprocess.Popen(command, **options))
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def address():
+    """A free one on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
