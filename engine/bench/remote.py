@@ -5,7 +5,8 @@ import io
 import json
 import math
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx
@@ -25,37 +26,53 @@ SHORTEST_KEY_S = 0.01  # servers limit the rate of messages
 def measure_server(
     url: str, api_key: str | None, size: Size | None, seed: int, chunks: int, held: bool, format: str
 ) -> tuple[dict[str, Any], Rows]:
-    """The server's description of its run, and a row for each chunk."""
+    """The server's description of its run, and rows for the warm-up and for this many steady chunks."""
+    with _client(url, api_key) as http:
+        run = _get(http, "/v1/ledger")["run"]
+    warm = Preset(**run["preset"]).first_steady_chunk
+    rows = stream_rows(url, api_key, size, seed, warm + chunks, held, format)
+    rows[0] |= {"load_s": run["load_s"], "compile_s": run["warm_up_s"]}
+    return run, [row | {"phase": WARM_UP if row["chunk"] < warm else MEASURED} for row in rows]
+
+
+def stream_rows(
+    url: str, api_key: str | None, size: Size | None, seed: int, chunks: int, held: bool, format: str
+) -> Rows:
+    with _client(url, api_key) as http:
+        model = _get(http, "/v1/models")["data"][0]
+        if held and not model["takes_camera"]:
+            raise InputError(f"{model['id']} has no camera control", "held_keys")
+        size, frames = size or parse_size(model["native_size"] or model["max_size"]), chunks * model["chunk_frames"]
+        start: dict[str, Any] = {"prompt": workload.PROMPT, "size": str(size), "seed": seed, "format": format}
+        start["num_frames"] = video_frames(frames)  # a stream of known length runs flat out; an endless one is paced
+        if model["takes_image"]:
+            start["image_reference"] = {"image_url": _picture_url(size)}
+        viewer = _Viewer(model["chunk_frames"], held, model["takes_camera"])
+        address = f"ws{url.removeprefix('http').rstrip('/')}/v1/realtime/video"
+        with connect(address, additional_headers=_headers(api_key), max_size=None, compression=None) as socket:
+            viewer.watch(socket, start)
+        rows: Rows = []
+        while len(rows) < len(viewer.seen):
+            page = _get(http, f"/v1/sessions/{viewer.session_id}/ledger?after={len(rows) - 1}")["data"]
+            if not page or page[0]["chunk"] != len(rows):
+                raise GenerationError("the server's ledger does not keep all of the stream's chunks")
+            rows += page
+    return [row | {"client": seen} for row, seen in zip(rows, viewer.seen, strict=True)]
+
+
+@contextmanager
+def _client(url: str, api_key: str | None) -> Iterator[httpx.Client]:
     if not url.startswith(("http://", "https://")):
         raise InputError(f"expected an address such as http://127.0.0.1:8000, not {url!r}", "url")
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     try:
-        with httpx.Client(base_url=url, headers=headers, timeout=30) as http:
-            run, model = _get(http, "/v1/ledger")["run"], _get(http, "/v1/models")["data"][0]
-            if held and not model["takes_camera"]:
-                raise InputError(f"{model['id']} has no camera control", "held_keys")
-            preset, size = Preset(**run["preset"]), size or parse_size(model["native_size"] or model["max_size"])
-            frames = video_frames((preset.first_steady_chunk + chunks) * preset.chunk_frames)
-            # A stream of known length runs flat out; an endless one would be paced.
-            start = {"prompt": workload.PROMPT, "size": str(size), "seed": seed, "num_frames": frames, "format": format}
-            if model["takes_image"]:
-                start["image_reference"] = {"image_url": _picture_url(size)}
-            viewer = _Viewer(preset.chunk_frames, held, model["takes_camera"])
-            address = f"ws{url.removeprefix('http').rstrip('/')}/v1/realtime/video"
-            with connect(address, additional_headers=headers, max_size=None, compression=None) as socket:
-                viewer.watch(socket, start)
-            rows: Rows = []
-            while len(rows) < len(viewer.seen):
-                page = _get(http, f"/v1/sessions/{viewer.session_id}/ledger?after={len(rows) - 1}")["data"]
-                if not page or page[0]["chunk"] != len(rows):
-                    raise GenerationError("the server's ledger does not keep all of the stream's chunks")
-                rows += page
+        with httpx.Client(base_url=url, headers=_headers(api_key), timeout=30) as http:
+            yield http
     except (httpx.HTTPError, httpx.InvalidURL, WebSocketException) as error:
         raise GenerationError(f"cannot measure {url}: {error}") from error
-    for row, seen in zip(rows, viewer.seen, strict=True):
-        row |= {"phase": WARM_UP if row["chunk"] < preset.first_steady_chunk else MEASURED, "client": seen}
-    rows[0] |= {"load_s": run["load_s"], "compile_s": run["warm_up_s"]}
-    return run, rows
+
+
+def _headers(api_key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
 
 def _get(http: httpx.Client, path: str) -> Any:
