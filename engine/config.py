@@ -23,7 +23,7 @@ class Options(BaseModel):
 
 
 class EngineConfig(Options):
-    model: str = Field("demo", description="A hub id, a folder, demo, random:14b or random:1.3b.")
+    model: str = Field("demo", description="A hub id, a folder, a checkpoint, demo, random:14b or random:1.3b.")
     base_model: str | None = Field(None, description="Where the VAE and text encoder come from, if --model has none.")
     ranks: int = Field(1, ge=1, le=64, description="Processes that share each chunk: one for each GPU.")
     device: str = Field(

@@ -56,7 +56,10 @@ class CausalConv(nn.Conv3d):
         halo = reach if state.group.size > 1 else 0
         window = x.new_empty(2 + frames, height, width + 2 * halo, channels)
         tail = self.tail(window[:2], state)
-        window[:2] = 0 if state.first else tail
+        if state.first:
+            window[:2].zero_()
+        else:
+            window[:2] = tail
         inside = window[2:, :, halo : halo + width]
         if norm is None:
             inside.copy_(x)

@@ -4,6 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 
 import psutil
@@ -31,6 +32,10 @@ def take_device(config: EngineConfig, local_rank: int, local_ranks: int) -> torc
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+        if local_ranks > 1 and hasattr(os, "SCHED_BATCH"):
+            # With more ranks than cores, gloo's I/O thread would preempt the thread whose lock it then spins on.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         return torch.device("cpu")
     shared = ":" in config.device
     device = torch.device(config.device if shared else f"cuda:{local_rank}")
@@ -74,6 +79,8 @@ def join_group(load: Load, device: torch.device) -> Group:
 def count_slots(config: EngineConfig, plan: MemoryPlan, device: torch.device, free: int) -> int:
     fitting = (free - plan.weights - plan.workspace) // plan.stream
     slots = config.max_streams or max(1, min(fitting, MOST_DEFAULT_SLOTS))
+    if plan.weights > free:
+        raise InputError(f"needs {plan.weights / 1e9:.1f} GB for each rank, and {free / 1e9:.1f} GB is free", "model")
     if device.type == "cuda" and slots > fitting:  # on a CPU, only the pages that a stream touches count
         needed = plan.weights + plan.workspace + slots * plan.stream
         raise InputError(
@@ -111,7 +118,7 @@ def start_runtime(load: Load, tick: Callable[[], None]) -> tuple[Runtime, Ready]
     spec = load.spec or find_model(config)
     group = join_group(load, device)
 
-    free = torch.cuda.mem_get_info(device)[0] if cuda else psutil.virtual_memory().available // 2
+    free = torch.cuda.mem_get_info(device)[0] if cuda else psutil.virtual_memory().available
     free //= 1 if cuda and ":" not in config.device else local_ranks
     free = int(group.gather(torch.tensor([free], device=device)).min())
     plan = plan_memory(spec, config, config.largest, cuda)

@@ -1,0 +1,83 @@
+"""`worldreel generate` and `worldreel ledger`, on real ranks."""
+
+import json
+import subprocess
+import sys
+
+import av
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from engine.errors import InputError
+from tests.harness import GOLDEN, MODEL, WORLDREEL
+from tests.in_process import Case, levels
+from worldreel.cli import app
+
+
+def worldreel(*args, command=WORLDREEL, **options):
+    done = subprocess.run([*command, *map(str, args)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_the_golden_path_from_image_prompt_poses_and_seed(ranks, tmp_path):
+    case, out = Case("path"), tmp_path / "x.npy"
+    worldreel(
+        *("generate", "--model", MODEL, "--ranks", ranks, "--device", "cpu", "--data-dir", tmp_path, "--out", out),
+        *("--image", GOLDEN / "image.png", "--prompt", case.settings["prompts"][0], "--trajectory", GOLDEN / "path"),
+        *("--size", "96x64", "--frames", 129, "--seed", 21),
+    )
+    frames = np.load(out)
+    assert (frames.shape, frames.dtype) == ((129, 64, 96, 3), np.uint8)
+    for chunk, ours in ((0, frames[:9]), (1, frames[9:21]), (10, frames[-12:])):
+        assert levels(ours, case.tensors[f"frames_{chunk}"]) <= 1
+
+    report = json.loads(worldreel("ledger", "--json", "--data-dir", tmp_path))
+    assert (report["steady_kv"], len(report["dit"]["per_rank"])) == (18 * 24, ranks)
+    assert report["dit"]["wall_ms"] > 0 and report["dit"]["mfu_bf16_dense"] is None
+    assert "KV length 432" in worldreel("ledger", "--data-dir", tmp_path)
+
+
+def test_the_demo_needs_no_input_and_no_web_framework(tmp_path):
+    (tmp_path / "engine.py").write_text("raise SystemExit('a file of the user was imported')")
+    without = "import sys; sys.modules['fastapi'] = sys.modules['starlette'] = None; import worldreel.__main__"
+    flags = "--device", "cpu", "--data-dir", tmp_path, "--actions", "w*3, l*2", "--fps", 24
+    assert "17 frames" in worldreel("generate", *flags, command=[sys.executable, "-P", "-c", without], cwd=tmp_path)
+    with av.open(str(tmp_path / "out.mp4")) as video:
+        assert (video.streams.video[0].average_rate, len(list(video.decode(video=0)))) == (24, 17)
+
+
+def test_the_prediction_is_the_reference_ledger_and_needs_no_torch():
+    without = "import sys; sys.modules.update(torch=None, av=None, fastapi=None); import worldreel.__main__"
+    flags = ["--predict", "--model", "random:14b", "--ranks", "4", "--size", "832x480", "--json"]
+    report = json.loads(worldreel("ledger", *flags, command=[sys.executable, "-c", without]))
+    reference = json.loads((GOLDEN / "reference-ledger.json").read_text())
+    assert report["steady_kv"] == reference["steady_kv"]
+    for part in ("dit", "vae"):
+        for key in ("flops_per_chunk_all_ranks", "by_family", "calls_by_family", "per_rank"):
+            assert report[part][key] == reference[part][key]
+
+
+@pytest.mark.parametrize(
+    "flags, field",
+    [
+        ("--ranks 3", "ranks"),
+        ("--sink 17", "window"),
+        ("--size 833x480", "size"),
+        ("--actions w,x", "actions"),
+        ("--out x.gif", "out"),
+        ("--image missing.png", "image"),
+        ("--model ./missing", "model"),
+        ("--precision half", "precision"),
+        ("--precision fast --device cpu", "precision"),
+        ("--device cuda:99", "device"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_keeps_an_existing_file(flags, field, tmp_path):
+    out = tmp_path / "x.npy"
+    out.write_text("precious")
+    result = CliRunner().invoke(app, ["generate", "--data-dir", f"{tmp_path}/data", "--out", str(out), *flags.split()])
+    assert isinstance(result.exception, InputError) and result.exception.field == field
+    assert out.read_text() == "precious" and not list(tmp_path.glob(".*"))

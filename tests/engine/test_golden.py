@@ -1,0 +1,92 @@
+"""The engine against rollouts made by another implementation. The limits are those in tests/golden/README.md."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from engine.camera import Rig
+from engine.forward import COMMIT
+from engine.inputs.trajectory import load_trajectory
+from engine.kernels import Kernels
+from engine.models.dit import Dit, to_patches
+from engine.models.rays import ray_tokens
+from engine.models.text import encode_text
+from engine.shapes import DIT_SHAPES
+from tests.harness import GOLDEN
+from tests.in_process import Case, Rollout, error, levels
+
+
+@pytest.mark.parametrize("fold_text", [True, False])
+@pytest.mark.parametrize("name", ["path", "keys", "chunk4"])
+def test_rollout(name, fold_text):
+    case = Case(name)
+    golden, frames = case.tensors, case.settings["chunk_frames"]
+    for chunk, rollout in enumerate(case.play(case.runtime(Kernels(fold_text=fold_text)))):
+        assert np.abs(rollout.motions - golden["relative_poses"][chunk * frames :][:frames]).max() < 1e-5
+        assert error(rollout.unpatch(rollout.stream.condition), golden["condition"][chunk]) < 1e-4
+        assert error(rollout.latents, golden["latents"][chunk]) < 1e-4
+        if chunk in case.settings["pluecker_chunks"]:
+            rays = ray_tokens(torch.tensor(rollout.motions).float(), rollout.stream.directions)
+            assert np.abs(rollout.unpatch(rays).numpy() - golden[f"pluecker_{chunk}"]).max() < 1e-5
+        if chunk in case.settings["frame_chunks"]:
+            assert levels(rollout.frames, golden[f"frames_{chunk}"]) <= 1
+    assert chunk == len(golden["latents"]) - 1
+
+
+def test_text():
+    case = Case("keys")
+    prompts = case.runtime().prompts
+    for prompt, ids, rows in zip(
+        case.settings["prompts"], case.tensors["token_ids"], case.tensors["text"], strict=True
+    ):
+        ours = prompts.tokenizer(prompt)
+        assert ours == ids[ids != 0].tolist()
+        assert error(encode_text(prompts.umt5, ours), rows[: len(ours)]) < 1e-4
+    assert prompts.tokenizer("the &amp;lt;\u00a0\n lake") == prompts.tokenizer("the < lake")
+    long = prompts.tokenizer("the lake " * 600)
+    assert (len(long), long[-1]) == (512, 1)
+
+
+@torch.no_grad()
+def test_positions_keep_counting_past_frame_1023():
+    case = Case("path")
+    golden, runtime = {name: torch.from_numpy(value) for name, value in case.tensors.items()}, case.runtime()
+    rollout = Rollout(runtime, trajectory=load_trajectory(GOLDEN / "path"))
+    stream = rollout.stream
+    runtime.prompts.apply(stream, case.settings["prompts"][0])
+    for chunk in range(343):
+        c, last = chunk % 11, chunk == 342
+        rollout.motions = golden["relative_poses"][3 * c : 3 * c + 3]
+        camera, _ = runtime.camera.update(stream, [tuple(motion.flatten().tolist()) for motion in rollout.motions])
+        stream.condition.copy_(to_patches(golden["condition"][c]))
+        latent = to_patches(golden["noise"][c, 0] if last else golden["latents"][c]).flatten(0, 1)
+        flow = runtime.forward(stream, latent, 0 if last else COMMIT, stream.inputs.rope, stream.inputs.slots, camera)
+        stream.advance()
+    assert error(rollout.unpatch(flow), golden["far_flow"]) < 1e-4
+
+
+def test_bf16():
+    case = Case("path")
+    runtime = case.runtime(Kernels(dtype=torch.bfloat16, cache_dtype=torch.bfloat16, fold_text=False))
+    runtime.prompts.umt5.float()  # the limit is for the DiT alone
+    errors = [error(rollout.latents, case.tensors["latents"][c]) for c, rollout in enumerate(case.play(runtime))]
+    assert min(errors) > 1e-4 and max(errors) < 1.5e-2
+
+
+@pytest.mark.parametrize("script", json.loads((GOLDEN / "actions.json").read_text()).values())
+def test_keys(script):
+    rig = Rig()
+    for keys, pose, motion in zip(script["keys"], script["poses"], script["relative_poses"], strict=True):
+        assert np.abs(rig.press(keys) - motion).max() < 1e-9
+        assert np.abs(rig.pose - pose).max() < 1e-9
+    assert rig.pitch == pytest.approx(script["final_pitch_degrees"], abs=1e-9)
+
+
+@pytest.mark.parametrize("name", DIT_SHAPES)
+def test_full_size_models_have_the_published_tensors(name):
+    with torch.device("meta"):
+        tensors = Dit(DIT_SHAPES[name]).state_dict()
+    published = json.loads((GOLDEN / f"manifests/transformer_{name}.json").read_text())
+    assert {name: list(tensor.shape) for name, tensor in tensors.items()} == published

@@ -1,0 +1,70 @@
+"""Streams share a runtime, and must not notice each other."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine import presets
+from engine.inputs.keys import parse_actions
+from tests.in_process import Case, Rollout
+
+FIRST = {"size": "48x32", "seed": 1, "keys": parse_actions("w*12,l*12")}
+OTHERS = [
+    FIRST | {"seed": 2, "prompt": "the old castle"},  # the same keys, so it shares the camera table
+    {"size": "32x48", "seed": 3, "keys": parse_actions("w*24")},  # as many tokens, other rays
+    {"size": "64x48", "seed": 4},  # too large for the buffers that the first one leaves
+]
+
+
+def alone(runtime, fields, chunks=8):
+    rollout = Rollout(runtime, **fields)
+    frames = np.concatenate([rollout.step() for _ in range(chunks)])
+    runtime.close(0)
+    return frames
+
+
+@pytest.mark.parametrize("other", OTHERS)
+def test_interleaved_streams_and_reused_slots_equal_fresh_ones(other):
+    fresh = [alone(Case("path").runtime(), fields) for fields in (FIRST, other)]
+    runtime = Case("path").runtime()
+    rollouts = [Rollout(runtime, slot, **fields) for slot, fields in enumerate((FIRST, other))]
+    chunks = [[rollout.step() for rollout in rollouts] for _ in range(8)]
+    for slot in range(2):
+        assert np.array_equal(np.concatenate([pair[slot] for pair in chunks]), fresh[slot])
+        runtime.close(slot)
+    assert np.array_equal(alone(runtime, other), fresh[1])
+    assert np.array_equal(alone(runtime, FIRST), fresh[0])
+
+
+def test_a_slot_full_of_nan_is_as_good_as_new():
+    runtime = Case("path").runtime()
+    fresh = alone(runtime, FIRST)
+    rollout = Rollout(runtime, **FIRST)
+    rollout.stream.image.fill_(float("nan"))
+    for _ in range(7):
+        rollout.step()
+        assert not rollout.decoded.finite
+    runtime.close(0)
+    assert np.array_equal(alone(runtime, FIRST), fresh)
+
+
+def test_held_keys_reuse_the_camera_results():
+    rollout = Rollout(Case("path").runtime(), size="32x32", keys=parse_actions("wl*9,w,a,w,d*3"))
+    computed = []
+    for _ in range(7):
+        rollout.step()
+        computed.append(rollout.decoded.work.camera_frames)
+    assert computed == [2, 1, 0, 2, 1, 1, 0]
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.integers(1, 5), st.integers(0, 9), st.integers(0, 12))
+def test_the_ring_holds_the_sink_and_the_latest_frames(frames, sink, spare):
+    window = sink + frames + spare
+    preset, ring = presets.override(presets.named("default"), sink, window, frames, None), {}
+    for chunk in range(40):
+        end = (chunk + 1) * frames
+        ring |= {preset.ring_slot(frame): frame for frame in range(end - frames, end)}
+        seen = sorted(ring[slot] for slot in range(preset.visible_frames(chunk)))
+        assert seen == [frame for frame in range(end) if frame < sink or frame >= end - (window - sink)]

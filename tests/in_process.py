@@ -1,0 +1,94 @@
+"""The golden model on one rank inside the test's own process, where its tensors can be looked at."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from engine.checkpoints.find import find_model
+from engine.config import EngineConfig
+from engine.controls import Controls, Event
+from engine.inputs.image import read_image
+from engine.inputs.trajectory import load_trajectory
+from engine.kernels import Kernels
+from engine.models.dit import from_patches
+from engine.ranks.group import Group
+from engine.ranks.messages import Open, Step
+from engine.ranks.startup import load_runtime
+from engine.request import make_request
+from tests.harness import GOLDEN, IMAGE, MODEL
+
+CONFIG = EngineConfig(model=str(MODEL))
+
+
+def error(ours, golden):
+    ours, golden = (torch.as_tensor(x).cpu().double() for x in (ours, golden))
+    assert ours.shape == golden.shape
+    return float((ours - golden).norm() / golden.norm())
+
+
+def levels(ours, golden):
+    assert ours.shape == golden.shape
+    return int(np.abs(ours.astype(int) - golden).max())
+
+
+class Case:
+    def __init__(self, name):
+        self.name = name
+        self.settings = json.loads((GOLDEN / name / "case.json").read_text())
+        self.tensors = dict(np.load(GOLDEN / name / "tensors.npz"))
+
+    def runtime(self, kernels=None, device="cpu"):
+        given, spec = self.settings, find_model(CONFIG)
+        schedule = {name: given[name] for name in ("chunk_frames", "sink", "window", "timesteps", "sigmas")}
+        spec = replace(spec, preset=replace(spec.preset, renoise=given["renoise_sigmas"], **schedule))
+        with torch.no_grad():
+            return load_runtime(CONFIG, spec, torch.device(device), Group(), kernels or Kernels())
+
+    def play(self, runtime, slot=0):
+        """From the image, prompts, camera input and seed alone."""
+        given = self.settings
+        rollout = Rollout(
+            runtime,
+            slot,
+            prompt=given["prompts"][0],
+            seed=given["seed"],
+            frames=4 * given["chunks"] * given["chunk_frames"] - 3,
+            keys=given.get("keys", ()),
+            trajectory=None if "keys" in given else load_trajectory(GOLDEN / self.name),
+        )
+        for chunk, prompt in enumerate(given["prompt_of_chunk"]):
+            if chunk and prompt != given["prompt_of_chunk"][chunk - 1]:
+                rollout.controls.push(Event("switch", 0, prompt=given["prompts"][prompt]))
+            rollout.step()
+            yield rollout
+        runtime.close(slot)
+
+
+class Rollout:
+    def __init__(self, runtime, slot=0, **fields):
+        fields = {"prompt": "a lake", "image": read_image(IMAGE), "size": "96x64", "seed": 1} | fields
+        request, frames = make_request(runtime.spec, CONFIG.largest, **fields), runtime.spec.preset.chunk_frames
+        self.runtime, self.slot = runtime, slot
+        self.controls = Controls(request.prompt, request.script(frames), frames)
+        opened = Open(slot=slot, size=request.size, seed=request.seed, intrinsics=request.intrinsics)
+        runtime.open(opened, torch.from_numpy(request.image))
+        self.stream = runtime.streams[slot]
+
+    @torch.no_grad()
+    def step(self):
+        sample = self.controls.sample(0)
+        self.motions = np.stack(sample.motions)
+        step = Step(slot=self.slot, motions=[tuple(motion.flat) for motion in sample.motions], prompt=sample.prompt)
+        (self.decoded, pixels), _ = self.runtime.run_chunk(step)
+        self.frames = pixels.numpy()
+        return self.frames
+
+    def unpatch(self, tokens):
+        tokens = tokens.reshape(len(self.motions), self.stream.share, -1)
+        return from_patches(tokens, self.stream.size.height // 16)
+
+    @property
+    def latents(self):
+        return self.unpatch(self.runtime.workspace.get("clean", (len(self.motions), self.stream.share, 64)))
