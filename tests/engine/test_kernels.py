@@ -50,7 +50,8 @@ from triton.backends.compiler import GPUTarget
 from engine.kernels.triton_ops import norm_silu_kernel, store_kv_kernel
 
 def build(kernel, pointers, **constants):
-    types = [*pointers, *["i32"] * (len(kernel.arg_names) - len(pointers) - len(constants)), *["constexpr"] * len(constants)]
+    integers = len(kernel.arg_names) - len(pointers) - len(constants)
+    types = [*pointers, *["i32"] * integers, *["constexpr"] * len(constants)]
     source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types)), constants)
     assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 
