@@ -62,6 +62,10 @@ class Pacer:
             self.due = self.active_at + self.made_s - position_s
             self._unplayed = [(end_s, size) for end_s, size in self._unplayed if end_s > position_s]
 
+    def hurry(self, round_s: float) -> None:
+        """Let the next chunk start now, without counting it as late."""
+        self.due = min(self.due, time.monotonic() + 1.5 * round_s + SAFETY_S)
+
     def excuse(self, round_s: float) -> None:
         """The viewer was away or not reading, so the next chunk is not late on the server's account."""
         self.active_at = time.monotonic()

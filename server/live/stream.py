@@ -27,6 +27,7 @@ class LiveStream:
     def __init__(self, scheduler: Scheduler, session: Session, pacer: Pacer, resumable: bool) -> None:
         self.scheduler, self.session, self.pacer, self.resumable = scheduler, session, pacer, resumable
         scheduler.admission.check_room()
+        session.id += scheduler.config.id_suffix
         self.seat = Seat(scheduler.admission.enter("stream"), session, lambda: pacer.due, self.end)
         self.viewer: Connection | None = None
         self.ended = False  # no more chunks will be made
@@ -78,6 +79,11 @@ class LiveStream:
             raise InputError(f"{self.scheduler.spec.name} has no camera control", "camera")
         self.session.controls.push(event)
         self.pacer.active_at = time.monotonic()
+
+    def hurry(self) -> None:
+        """For a viewer that drops what it has buffered when its input takes effect."""
+        self.pacer.hurry(self.scheduler.round_s)
+        self._notify()
 
     def played(self, position_s: float) -> None:
         self.pacer.played(position_s)
