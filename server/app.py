@@ -15,7 +15,7 @@ from engine.errors import InputError
 from server.config import listed
 from server.errors import Refusal, as_refusal
 from server.gate import Gate
-from server.routes import realtime, status, videos
+from server.routes import realtime, sglang, status, videos
 from server.service import Service
 
 PLAYER = Path(__file__).parent / "player"
@@ -32,7 +32,9 @@ async def refuse(request: Request, error: Exception) -> Response:
             error = InputError(problem["msg"], str(problem["loc"][-1]))
         case HTTPException():
             code = "invalid_request" if error.status_code == 400 else HTTPStatus(error.status_code).name.lower()
-            error = Refusal(error.status_code, code, error.detail)
+            response = Refusal(error.status_code, code, error.detail).response()
+            response.headers.update(error.headers or {})
+            return response
         case ClientDisconnect():
             error = InputError("the client left before its request was whole")
     return as_refusal(error).response()
@@ -45,7 +47,7 @@ async def player() -> Response:
 def make_app(service: Service) -> FastAPI:
     app = FastAPI(title="Worldreel", openapi_url=None)
     app.state.service = service
-    for routes in (videos, realtime, status):
+    for routes in (videos, realtime, sglang, status):
         app.include_router(routes.router)
     app.get("/")(player)
     app.mount("/player", StaticFiles(directory=PLAYER))

@@ -2,8 +2,10 @@
 
 import re
 from typing import Any
+from urllib.parse import parse_qsl
 
-from starlette.datastructures import UploadFile
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from engine.errors import InputError
@@ -11,8 +13,9 @@ from engine.inputs.image import MAX_IMAGE_BYTES
 from engine.inputs.trajectory import MAX_CAMERA_BYTES
 from server.errors import Refusal
 from server.gate import MAX_BODY_BYTES
-from server.params import parse_json
+from server.unpack import parse_json
 
+MAX_FIELDS = 2000
 FILE_LIMITS = {"input_reference": MAX_IMAGE_BYTES, "poses": MAX_CAMERA_BYTES, "intrinsics": MAX_CAMERA_BYTES}
 
 
@@ -24,17 +27,54 @@ async def read_body(request: Request) -> tuple[dict[str, Any], dict[str, bytes]]
         if not isinstance(body, dict):
             raise InputError("must be a JSON object", "body")
         return {name: value for name, value in body.items() if value is not None}, {}
-    if kind not in ("multipart/form-data", "application/x-www-form-urlencoded"):
+    if kind == "multipart/form-data":
+        form = await _multipart(request)
+    elif kind == "application/x-www-form-urlencoded":
+        form = _urlencoded(await request.body())
+    else:
         raise Refusal(415, "unsupported_media_type", "Content-Type: send multipart/form-data or application/json")
     fields: dict[str, Any] = {}
     files: dict[str, bytes] = {}
-    async with request.form(max_files=8, max_fields=2000, max_part_size=MAX_BODY_BYTES) as form:
+    try:
         for name, value in form.multi_items():
             if isinstance(value, UploadFile):
                 await _add_file(files, name, value)
             elif value or name == "prompt":  # a browser sends the fields that were left blank
                 _add_field(fields, name, value)
+    finally:
+        await form.close()
     return fields, files
+
+
+class _Multipart(MultiPartParser):
+    whole = False
+
+    def on_end(self) -> None:
+        self.whole = True
+
+
+async def _multipart(request: Request) -> FormData:
+    parser = _Multipart(
+        request.headers, request.stream(), max_files=8, max_fields=MAX_FIELDS, max_part_size=MAX_BODY_BYTES
+    )
+    try:
+        form = await parser.parse()
+    except MultiPartException as error:
+        raise InputError(error.message, "body") from None
+    if not parser.whole:  # Starlette would drop the unfinished part without a word
+        await form.close()
+        raise InputError("the form is cut short: it has no closing boundary", "body")
+    return form
+
+
+def _urlencoded(body: bytes) -> FormData:
+    """Starlette would read the unescaped UTF-8 of `curl -d` as Latin-1."""
+    if re.match(rb"\s*\{", body):
+        raise Refusal(415, "unsupported_media_type", "Content-Type: this body is JSON, so send application/json")
+    try:
+        return FormData([*parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=MAX_FIELDS)])
+    except ValueError:
+        raise InputError(f"a form must be UTF-8, with at most {MAX_FIELDS} fields", "body") from None
 
 
 async def _add_file(files: dict[str, bytes], name: str, upload: UploadFile) -> None:

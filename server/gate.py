@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from server.config import ServerConfig, listed
-from server.errors import Refusal
+from server.errors import Refusal, as_refusal
 from server.metrics import Metrics
 
 log = logging.getLogger("worldreel.server")
@@ -31,13 +31,14 @@ OPEN_PATHS = re.compile(r"/|/health|/ready|/player/.*")
 class Tickets:
     """Browsers cannot put a header on a WebSocket, so they trade the key for a token that works once."""
 
-    def __init__(self) -> None:
+    def __init__(self, suffix: str = "") -> None:
+        self._suffix = suffix
         self._expiry: dict[str, float] = {}
 
     def issue(self) -> str:
         if len(self._expiry) >= MAX_TICKETS:
             del self._expiry[next(iter(self._expiry))]
-        ticket = secrets.token_urlsafe(24)
+        ticket = secrets.token_urlsafe(24) + self._suffix
         self._expiry[ticket] = time.monotonic() + TICKET_S
         return ticket
 
@@ -62,9 +63,12 @@ class Gate:
         connection = HTTPConnection(scope)
         given = connection.headers.get("x-request-id", "")
         request_id.set(given if re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", given) else f"req_{secrets.token_hex(8)}")
+        answered = False
 
         async def answer(message: Message) -> None:
+            nonlocal answered
             if message["type"] == "http.response.start":
+                answered = True
                 MutableHeaders(scope=message).update(
                     {"x-request-id": request_id.get(), "x-content-type-options": "nosniff"}
                 )
@@ -81,7 +85,14 @@ class Gate:
                 log.info("WebSocket refused: %s", refusal.code)
                 return await WebSocket(scope, receive, send).send_denial_response(refusal.response())
             return await refusal.response()(scope, receive, answer)
-        await self.app(scope, self._limited(receive) if scope["type"] == "http" else receive, answer)
+        if scope["type"] == "websocket":
+            return await self.app(scope, receive, send)
+        try:
+            await self.app(scope, self._limited(receive), answer)
+        except Exception as error:  # here, so that even this answer has the envelope and the request's id
+            if answered:
+                raise
+            await as_refusal(error).response()(scope, receive, answer)
 
     def _check(self, connection: HTTPConnection) -> None:
         socket = connection.scope["type"] == "websocket"

@@ -1,10 +1,9 @@
 """The fields that start a clip or a stream, under all the names that stock clients use, and the request they mean."""
 
-import json
 from dataclasses import replace
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
 from engine.checkpoints.spec import ModelSpec
 from engine.errors import InputError, first_problem
@@ -15,13 +14,10 @@ from engine.request import DEFAULT_FPS, MAX_FPS, Request, make_request
 from engine.shapes import parse_size
 from server.config import ServerConfig
 from server.sources import Sources
+from server.unpack import parse_json
 
-
-def parse_json(text: str | bytes, field: str | None = None) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid JSON: {error}", field) from None
+FLAGS = {"model": "--model", "flow_shift": "--shift"}
+MAX_SIDE = 4096  # H.264 and WebP have limits of their own, which a narrow strip could pass
 
 
 def _not_bool(value: Any) -> Any:
@@ -30,12 +26,9 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
-def _from_text(value: Any) -> Any:
+def _from_text(value: Any, info: ValidationInfo) -> Any:
     """A form can only carry an object as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
+    return parse_json(value, info.field_name) if isinstance(value, str) else value
 
 
 Integer = Annotated[int, BeforeValidator(_not_bool)]
@@ -76,8 +69,8 @@ class VideoParams(Message):
     prompt: str
     model: str | None = None
     size: str | None = None
-    width: Integer | None = None
-    height: Integer | None = None
+    width: Integer | None = Field(None, ge=16, lt=10**6)
+    height: Integer | None = Field(None, ge=16, lt=10**6)
     num_frames: Integer | None = Field(None, ge=1, le=10**9)
     seconds: Number | None = Field(None, gt=0, le=10**7)
     fps: Integer = Field(DEFAULT_FPS, ge=1, le=MAX_FPS)
@@ -113,6 +106,9 @@ class VideoParams(Message):
         self._check_fixed(spec, extra)
         keys, trajectory = self._camera(config, spec, extra, files)
         size, frames = self._size(), self._frames()
+        if frames and frames > config.max_frames and (not endless or trajectory is not None):
+            field = "num_frames" if self.seconds is None else "seconds"
+            raise InputError(f"{frames} frames is over the limit of {config.max_frames} (--max-frames)", field)
         image = read_image(files[image_field], image_field) if image_field in files else None
         request = make_request(
             spec,
@@ -127,6 +123,8 @@ class VideoParams(Message):
             endless=endless,
             image_field=image_field,
         )
+        if max(request.size) > (longest := max(MAX_SIDE, *config.largest)):
+            raise InputError(f"{request.size} has a longer side than the limit, {longest}", "size")
         return replace(request, warnings=(*request.warnings, *(f"unknown field {name}" for name in self.unknown())))
 
     def _check_fixed(self, spec: ModelSpec, extra: ExtraParams) -> None:
@@ -145,7 +143,7 @@ class VideoParams(Message):
         for name, value in given:
             if value is not None and value != in_force[name]:
                 only = "is not supported" if in_force[name] in (None, "") else f"can only be {in_force[name]!r} here"
-                raise InputError(only, name)
+                raise InputError(only + (f" (see {FLAGS[name]})" if name in FLAGS else ""), name)
 
     def _size(self) -> tuple[int, int] | None:
         size = None if self.size is None else parse_size(self.size)
@@ -155,7 +153,7 @@ class VideoParams(Message):
             raise InputError("width and height go together", "width" if self.width is None else "height")
         if size not in (None, (self.width, self.height)):
             raise InputError(f"is {size}, which disagrees with width and height", "size")
-        return parse_size((self.width, self.height), "width" if self.width % 16 or self.width < 16 else "height")
+        return parse_size((self.width, self.height), "width" if self.width % 16 else "height")
 
     def _frames(self) -> int | None:
         if self.seconds is None:
@@ -181,7 +179,10 @@ class VideoParams(Message):
             sources_of_server = Sources(config)
             for name in ("poses.npy", "intrinsics.npy"):  # either may be a link that leads out
                 sources_of_server.path(f"{value}/{name}", path)
-            return [], load_trajectory(sources_of_server.path(value, path))
+            try:
+                return [], load_trajectory(sources_of_server.path(value, path))
+            except OSError as error:
+                raise InputError(f"cannot be read: {error.strerror}", path) from error
         return [], read_trajectory(files["poses"], files["intrinsics"]) if field else None
 
 

@@ -1,4 +1,4 @@
-"""Input that a request names instead of sending. Server paths and remote URLs are off until the operator allows them."""
+"""Input that a request names instead of sending. Paths and remote URLs are off until the operator allows them."""
 
 import asyncio
 import base64
@@ -49,6 +49,8 @@ class Sources:
                 raise InputError(
                     "this server does not fetch from that host (see --image-hosts); use a data: URL", field
                 )
+            if not 0 <= (url.port or 0) <= 65535:
+                raise InputError("the URL's port is out of range", field)
             # Redirects are not followed, since they could lead to any host. Raw bytes cannot be a compression bomb.
             client = httpx.AsyncClient(headers={"Accept-Encoding": "identity"})
             async with asyncio.timeout(FETCH_S), client, client.stream("GET", url) as response:

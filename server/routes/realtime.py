@@ -1,7 +1,6 @@
 """WS /v1/realtime/video: one connection is one stream."""
 
 import asyncio
-import json
 import secrets
 from collections import OrderedDict
 from contextlib import suppress
@@ -11,25 +10,21 @@ from typing import Any
 from fastapi import APIRouter, WebSocket
 
 from engine.errors import InputError
-from engine.ledger.report import STAGES, TOTAL
-from engine.ledger.rows import utilisation
-from engine.session import Chunk, Session
+from engine.session import Session
 from server.errors import Refusal, as_refusal
-from server.gate import request_id
 from server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
 from server.live.messages import InteractionMessage, Playback, Resume, Start
 from server.live.pacing import Pacer
 from server.live.registry import Entry
 from server.live.stream import LiveStream
-from server.params import parse_json
+from server.routes.realtime_replies import error_text, metadata_text, start_text, text
 from server.service import Service, service_of
-from server.video.live import Payload, make_encoder
+from server.unpack import parse_json
+from server.video.live import make_encoder
 
 router = APIRouter()
 
-EXTENSIONS = ["ledger", "streaming_pacing", "resume", "endless", "keys", "prompt", "jpeg", "raw", "queue"]
-NOT_ECHOED = {"image_reference", "input_reference", "reference_url", "extra_params", "extra_body"}
-ROW_FIELDS = ("first_frame", "frames", "kv_length", "steady", "precision", "decoder", "deadline_slack_ms", "decoded_s")
+NOT_ECHOED = {"image_reference", "input_reference", "reference_url", "actions", "extra_params", "extra_body"}
 REMEMBERED_EVENT_IDS = 10_000
 QUEUE_POLL_S, QUEUE_REMINDER_S = 0.1, 10
 
@@ -48,14 +43,6 @@ async def realtime_video(socket: WebSocket) -> None:
     service = service_of(socket)
     await socket.accept()
     await Viewer(service, Connection(socket, service.config.client_timeout)).serve()
-
-
-def text(kind: str, /, **fields: Any) -> str:
-    return json.dumps({"type": kind, "request_id": request_id.get(), **fields})
-
-
-def error_text(refusal: Refusal, fatal: bool, **fields: Any) -> str:
-    return text("error", message=str(refusal), code=refusal.code, param=refusal.param, fatal=fatal, **fields)
 
 
 def parse(message: str | bytes) -> tuple[Any, dict[str, Any]]:
@@ -176,10 +163,11 @@ class Viewer:
         encoder = await asyncio.to_thread(
             make_encoder, self.details.format, *size, stream.pacer.fps, first_frame=first_frame
         )
-        await self.connection.send(self.start_text(encoder.codec, resumed))
+        described = {"format": self.details.format, "codec": encoder.codec, "config": self.details.config}
+        await self.connection.send(start_text(stream, self.entry.token, resumed=resumed, **described))
         while chunk := await stream.next_chunk():
             payload = await encode(encoder, chunk)
-            metadata = self.metadata_text(chunk, payload)
+            metadata = metadata_text(stream, chunk, payload, self.binary_messages)
             self.binary_messages += 1
             await self.connection.send(metadata, payload.data)
             if stream.viewer is self.connection:
@@ -205,56 +193,3 @@ class Viewer:
             "session.done", chunks=self.binary_messages, stopped=latency_s is not None, stop_latency_s=latency_s
         )
         await self.connection.send(done)
-
-    def start_text(self, codec: str, resumed: bool) -> str:
-        stream, request, preset = self.stream, self.stream.session.request, self.service.spec.preset
-        resuming = {"resume_token": self.entry.token, "resume_window_s": self.service.config.resume_window}
-        return text(
-            "video.start",
-            session_id=stream.session.id,
-            format=self.details.format,
-            codec=codec,
-            width=request.size.width,
-            height=request.size.height,
-            fps=stream.pacer.fps,
-            num_frames=request.frames,
-            seed=request.seed,
-            kv_window=preset.window * request.size.tokens,
-            config=self.details.config,
-            extensions=EXTENSIONS,
-            warnings=request.warnings,
-            resumed=resumed,
-            first_chunk_index=stream.next_index,
-            **(resuming if stream.resumable else {}),
-        )
-
-    def metadata_text(self, chunk: Chunk, payload: Payload) -> str:
-        row, stream, pacer, run = chunk.row, self.stream, self.stream.pacer, self.service.scheduler.run
-        assert run is not None
-        ledger = {name: getattr(row, name) for name in (*ROW_FIELDS, *STAGES, "events")}
-        # Frames leave before their own commit, so the one reported is the one that they waited for.
-        ledger["cache_write_ms"] = chunk.earlier_cache_write_ms
-        ledger["mfu"] = utilisation(row, run, chunk.earlier_cache_write_ms)
-        ledger["flops"] = {
-            count: {stage: flops[TOTAL] for stage, flops in getattr(row, count).items()}
-            for count in ("nominal", "executed")
-        }
-        pacing = {
-            "lead_seconds": pacer.made_s - pacer.playhead_s,
-            "wait_seconds": stream.waited_s,
-            "retained_bytes": pacer.retained_bytes,
-        }
-        return text(
-            "video.chunk_metadata",
-            kind="media",
-            transport_chunk_index=self.binary_messages,
-            generation_chunk_index=row.chunk,
-            num_frames=row.frames,
-            byte_length=len(payload.data),
-            started_event_ids=[event.id for event, _ in chunk.sample.started],
-            active_event_ids=chunk.sample.active,
-            completed_event_ids=chunk.sample.completed,
-            ledger=ledger,
-            **({} if payload.lengths is None else {"payload_lengths": payload.lengths}),
-            **({"pacing": pacing} if pacer.options else {}),
-        )

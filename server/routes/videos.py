@@ -69,7 +69,8 @@ class FileOnce(FileResponse):
 @router.post("/sync")
 async def create_and_wait(request: Request) -> Response:
     job, clips = await submit(request, keep=False)
-    waits = [asyncio.create_task(clips.wait(job)), asyncio.create_task(request.receive())]  # the second is a disconnect
+    disconnect: asyncio.Future = asyncio.ensure_future(request.receive())
+    waits = [asyncio.create_task(clips.wait(job)), disconnect]
     try:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     finally:
