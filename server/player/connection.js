@@ -19,7 +19,10 @@ export class Connection {
   #closed = false;
   #pinger = setInterval(() => this.#ping(), PING_MS);
 
-  /** `listener` has queued(position), started(message), chunk(metadata, bytes), dropped(), refused(failure) and ended(failure). */
+  /**
+   * `listener` has queued(position), started(message), chunk(metadata, bytes), dropped(), refused(failure) and
+   * ended(failure).
+   */
   constructor(start, listener) {
     this.#listener = listener;
     this.#open({ type: "session.start", resumable: true, ...start });

@@ -26,6 +26,7 @@ const FIELDS = { image_reference: "image", "event.prompt": "prompt", prompt: "pr
 
 export function explain({ code, message, param }) {
   if (code in WORDS) return WORDS[code];
-  if (param in FIELDS) return `The ${FIELDS[param]} cannot be used: ${message.replace(`${param}: `, "")}.`;
-  return `Something went wrong: ${message}`;
+  if (!(param in FIELDS)) return `Something went wrong: ${message}`;
+  const reason = message.replace(`${param}: `, "");
+  return `The ${FIELDS[param]} ${/^(is|has|must) /.test(reason) ? reason : `cannot be used: ${reason}`}.`;
 }

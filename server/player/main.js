@@ -40,7 +40,7 @@ function showPrompt(prompt) {
 }
 
 function setShape(width, height) {
-  $("picture").style.setProperty("--shape", width / height);
+  document.documentElement.style.setProperty("--shape", width / height);
 }
 
 /** In the shape that the video will have: the server stretches an image to the model's own size, if it has one. */

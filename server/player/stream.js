@@ -41,7 +41,7 @@ export class Stream {
         started: (start) => this.#started(start),
         chunk: (metadata, bytes) => this.#chunk(metadata, bytes),
         dropped: () => this.#wait("dropped", "Connection lost. Reconnecting…"),
-        refused: (failure) => view.showError(failure),
+        refused: (failure) => this.#refused(failure),
         ended: (failure) => this.stop(failure),
       },
     );
@@ -103,6 +103,11 @@ export class Stream {
       if (event) event.showsAtS = frame / FPS;
       if (event?.prompt === this.#unappliedPrompt) this.#unappliedPrompt = null;
     }
+  }
+
+  #refused(failure) {
+    if (failure.param === "event.prompt") this.#unappliedPrompt = null;
+    this.#view.showError(failure);
   }
 
   #interact(event) {

@@ -1,5 +1,6 @@
 """The player in real Chromium, against a real server, through a relay that can cut the connection."""
 
+import base64
 import json
 import os
 import shutil
@@ -13,14 +14,16 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from engine.checkpoints.find import DEMO
+from server.live.pacing import Pacer, PacingOptions
 from server.video.live import make_encoder
-from tests.harness import GOLDEN, IMAGE, Server, wait_for
+from tests.harness import IMAGE, Server, wait_for
 
 KEY = "open-sesame"
 HTML = '<img src=x onerror="window.hacked=1"><b>snow</b>'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 PICTURE = """video => {
-    const canvas = Object.assign(document.createElement("canvas"), {width: video.videoWidth, height: video.videoHeight});
+    const canvas = document.createElement("canvas");
     canvas.getContext("2d").drawImage(video, 0, 0);
     return canvas.toDataURL();
 }"""
@@ -106,16 +109,7 @@ class Player:
         self.page.get_by_label("API key").fill(key)
         self.press("Unlock")
 
-    def prepare(self, prompt="a lake"):
-        self.unlock()
-        with self.page.expect_file_chooser() as chooser:
-            self.press("Your image")
-        chooser.value.set_files(GOLDEN / "image.png")
-        self.page.get_by_label("Prompt").fill(prompt)
-        self.page.get_by_label("Size").fill("96x64")
-
-    def start(self, prompt="a lake"):
-        self.prepare(prompt)
+    def start(self):
         self.press("Start")
         self.until(lambda: self.position() > 0)
 
@@ -142,7 +136,8 @@ def browser():
 
 @pytest.fixture(scope="module")
 def server(browser, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("player") / "data", api_key=KEY, max_streams=1, peak_tflops=0.1) as server:
+    folder = tmp_path_factory.mktemp("player") / "data"
+    with Server(folder, model="demo", api_key=KEY, max_streams=1, peak_tflops=0.1) as server:
         yield server
 
 
@@ -171,7 +166,8 @@ def open_player(browser):
 def test_walk_drop_the_connection_resume_and_save(open_player, relay):
     player = open_player(relay.url)
     page, chunk = player.page, player.page.locator("#chunk")
-    player.start()
+    player.unlock()
+    player.start()  # with the model's own image, prompt and size
     picture, shown_chunk = player.video.evaluate(PICTURE), chunk.inner_text()
     page.keyboard.down("w")
     expect(page.locator("#latency")).to_contain_text(" s")
@@ -194,11 +190,12 @@ def test_walk_drop_the_connection_resume_and_save(open_player, relay):
     player.press("Stop")
     row = player.got("video.chunk_metadata")[int(chunk.inner_text().removeprefix("chunk "))]["ledger"]
     assert page.locator("#kv").evaluate("bar => bar.value") == row["kv_length"] / first["kv_window"]
-    assert page.locator("#dit-flops td").first.inner_text() == f"{row['flops']['nominal']['dit'] / 1e6:.1f} M"
+    assert page.locator("#dit-flops td").first.inner_text() == f"{row['flops']['nominal']['dit'] / 1e9:.1f} G"
     assert page.locator("#vae-mfu td").last.inner_text() == f"{row['mfu']['vae']['executed']:.1%}"
 
     times, frames = decoded(path := player.save())
-    assert frames.shape[1:] == (64, 96, 3) and len(frames) >= after["ledger"]["first_frame"] + 12
+    assert frames.shape[1:3] == (first["height"], first["width"])
+    assert len(frames) >= after["ledger"]["first_frame"] + 12
     assert times == [index / 16 for index in range(len(frames))]
     duration = player.video.evaluate(
         """async (video, bytes) => {
@@ -213,10 +210,20 @@ def test_walk_drop_the_connection_resume_and_save(open_player, relay):
 
 
 def test_a_prompt_stays_text_and_typing_does_not_steer(open_player, server):
-    player = open_player(server.url)
+    player = open_player(server.url, has_touch=True, viewport={"width": 360, "height": 740})
     page, caption = player.page, player.page.locator("#caption")
-    player.start(HTML)
+    player.unlock()
+    player.press("snow")
+    page.get_by_label("Prompt").fill(HTML)
+    page.get_by_label("Size").fill("48x32")
+    player.start()
     expect(caption).to_have_text(HTML)
+    assert page.locator("#caption *").count() == 0
+    expect(page.get_by_label("Warnings")).to_contain_text("not 48x32")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    sent_image = base64.b64decode(player.sent[0]["image_reference"]["image_url"].partition(",")[2])
+    assert sent_image == next((DEMO / "images").glob("*snow*")).read_bytes()
+
     page.keyboard.down("d")
     page.get_by_label("Prompt").fill("")
     page.keyboard.up("d")
@@ -227,8 +234,9 @@ def test_a_prompt_stays_text_and_typing_does_not_steer(open_player, server):
 
     page.dispatch_event("body", "keydown", {"code": "KeyW", "key": "z"})  # a French keyboard
     page.evaluate("dispatchEvent(new Event('blur'))")
-    player.until(lambda: len(player.keys_sent()) == 4)
-    assert player.keys_sent() == ["d", "", "w", ""]
+    page.get_by_label("Look up").tap()
+    player.until(lambda: len(player.keys_sent()) >= 6)
+    assert player.keys_sent() == ["d", "", "w", "", "i", ""]
 
 
 def test_a_wrong_key_bad_input_and_the_queue_are_explained(open_player, server):
@@ -236,8 +244,11 @@ def test_a_wrong_key_bad_input_and_the_queue_are_explained(open_player, server):
     page = player.page
     player.unlock("wröng ключ")
     expect(player.error).to_have_text("The server did not accept that API key.")
-    player.prepare()
-    page.locator("#file").set_input_files({"name": "<b>.png", "mimeType": "image/png", "buffer": b"not a picture"})
+    player.unlock()
+    page.get_by_label("Size").fill("48x32")
+    with page.expect_file_chooser() as chooser:
+        player.press("Your image")
+    chooser.value.set_files({"name": "notes.png", "mimeType": "image/png", "buffer": b"not a picture"})
     player.press("Start")
     expect(player.error).to_contain_text("The image cannot be used: not a JPEG")
 
@@ -249,7 +260,7 @@ def test_a_wrong_key_bad_input_and_the_queue_are_explained(open_player, server):
         }""",
         list(IMAGE),
     )
-    with server.stream() as occupant:
+    with server.stream(size="48x32") as occupant:
         occupant.chunk()
         player.press("Start")
         expect(player.status).to_have_text("Every slot is in use. You are number 1 in the queue.")
@@ -278,3 +289,33 @@ def test_a_long_recording_keeps_its_latest_part_playable(open_player, server, tm
     assert len(saved) <= limit and 60 < len(kept) < 120
     assert times == [index / 16 for index in range(len(kept))]
     assert np.abs(kept.mean(axis=(1, 2, 3)) - shades[-len(kept) :]).max() < 4
+
+
+@pytest.mark.parametrize("cost_s", [0.02, 0.4, 0.74, 3])
+def test_playhead_reports_release_one_chunk_at_a_time_and_just_in_time(open_player, server, cost_s):
+    """The player's pacing against the server's, on a made-up clock."""
+    page = open_player(server.url).page
+    viewer = page.evaluate_handle(
+        """async () => ({pacing: new (await import("./player/pacing.js")).Pacing(0.75), now: 0, position: 0})"""
+    )
+    play_until_the_next_chunk = """(viewer, [end, cost]) => {
+        const pass = (seconds) => {
+            viewer.now += seconds;
+            viewer.position = Math.min(end, viewer.position + seconds * viewer.pacing.rate);
+        };
+        viewer.pacing.arrived(viewer.now);
+        let report;
+        while ((report = viewer.pacing.report(viewer.position, end, viewer.now)) === null) pass(0.02);
+        pass(cost);
+        return [report, end - viewer.position, viewer.pacing.rate];
+    }"""
+    pacer = Pacer(16, by_clock=False, options=PacingOptions(**viewer.evaluate("viewer => viewer.pacing.options")))
+    pacer.made(9)
+    for _ in range(12):
+        report_s, left_s, rate = viewer.evaluate(play_until_the_next_chunk, [pacer.made_s, cost_s])
+        pacer.played(report_s)
+        assert pacer.delay(12, cost_s) == 0
+        pacer.made(12)
+        assert pacer.delay(12, cost_s) is None
+    assert left_s < 0.2 and (left_s > 0.1 or cost_s > 0.75)
+    assert rate == pytest.approx(min(1, 0.75 / cost_s))
