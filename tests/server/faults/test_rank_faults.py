@@ -1,0 +1,117 @@
+"""Two ranks, and each way of losing one."""
+
+import os
+import resource
+import signal
+
+import psutil
+import pytest
+
+from tests.harness import Server, wait_for
+from tests.server.faults.helpers import (
+    NEVER_ENDS,
+    SIZE,
+    download,
+    ending,
+    is_gone,
+    pixels,
+    submit,
+    sync_clip,
+    wait_idle,
+    wait_running,
+)
+
+# Python runs a handler on the main thread, so the rank's work stops and its pulse goes on.
+HANG_ON_SIGUSR1 = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: time.sleep(3600))"
+CLIP_FRAMES = 93
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its first group loses a rank while loading."""
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "sitecustomize.py").write_text(HANG_ON_SIGUSR1)
+    with Server(folder / "data", wait=False, prefix=["env", f"PYTHONPATH={folder}"], ranks=2, hang_timeout=4) as server:
+        wait_for(lambda: len(server.rank_pids()) == 2)
+        server.first_pids, server.early_clip = server.rank_pids(), submit(server, CLIP_FRAMES)
+        assert server.http.get("/ready").json() == {"ready": False, "reason": "loading"}
+        os.kill(server.first_pids[1], signal.SIGKILL)
+        server.wait_ready()
+        server.clip, server.pixels = download(server, server.early_clip), pixels(server)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def doomed(server):
+    """A clip that is running during every fault from now on."""
+    job_id = submit(server, NEVER_ENDS)
+    wait_running(server, job_id)
+    return job_id
+
+
+def run_out_of_memory(server, pid):
+    room = psutil.Process(pid).memory_info().vms + 32 * 2**20
+    resource.prlimit(pid, resource.RLIMIT_AS, (room, room))
+    with server.stream(size="832x480") as greedy:
+        assert ending(greedy)["code"] == "rank_failure"
+
+
+def test_a_rank_killed_while_loading_is_replaced(server):
+    assert "rank 1 was killed by SIGKILL" in server.log
+    assert all(map(is_gone, server.first_pids))
+    assert server.job(server.early_clip)["attempts"] == 1
+    assert sync_clip(server, CLIP_FRAMES) == server.clip
+
+
+def test_a_rank_killed_while_idle_fails_readiness_and_the_group_is_replaced(server):
+    pids, restarts = server.rank_pids(), server.metric("rank_restarts_total")
+    os.kill(pids[0], signal.SIGKILL)
+    wait_for(lambda: not server.ready())
+    assert server.http.get("/ready").json()["reason"] == "restarting"
+    assert server.http.get("/health").status_code == 200
+    assert pixels(server) == server.pixels  # it waits for the new group
+    assert server.ready() and all(map(is_gone, pids))
+    assert server.metric("rank_restarts_total") == restarts + 1
+
+
+@pytest.mark.parametrize(
+    "fault, words",
+    [
+        (lambda _, pid: os.kill(pid, signal.SIGKILL), "rank 1 was killed by SIGKILL"),
+        (lambda _, pid: os.kill(pid, signal.SIGSTOP), "rank 1 has not answered for 4 s"),
+        (lambda _, pid: os.kill(pid, signal.SIGUSR1), "rank 1 made no progress for 4 s"),
+        pytest.param(
+            run_out_of_memory, "rank 1 raised", marks=pytest.mark.skipif(not psutil.LINUX, reason="needs prlimit")
+        ),
+    ],
+    ids=["killed", "stopped", "hung", "out of memory"],
+)
+def test_a_fault_at_work_ends_streams_and_clips_run_again(server, doomed, fault, words):
+    pids, restarts = server.rank_pids(), server.metric("rank_restarts_total")
+    with server.stream(size=SIZE, fps=120, streaming_pacing={"max_lead_ms": 1, "idle_timeout_s": 600}) as viewer:
+        viewer.chunk()
+        clip = submit(server, CLIP_FRAMES)
+        wait_running(server, clip)
+        fault(server, pids[1])
+        error = ending(viewer)
+    assert error["code"] == "rank_failure" and words in error["message"]
+    assert not server.ready()
+    server.wait_ready()
+    assert download(server, clip) == server.clip
+    assert server.job(clip)["attempts"] == 2
+    assert pixels(server) == server.pixels
+    assert all(map(is_gone, pids))
+    assert server.metric("rank_restarts_total") == restarts + 1
+
+
+def test_a_clip_fails_after_five_faults(server, doomed):
+    while (job := server.job(doomed))["status"] != "failed":
+        server.wait_ready()
+        made = server.metric("chunks_total")
+        wait_for(lambda made=made: server.metric("chunks_total") > made)
+        os.kill(server.rank_pids()[0], signal.SIGKILL)
+        wait_for(lambda job=job: (now := server.job(doomed))["attempts"] > job["attempts"] or now["error"])
+    assert job["attempts"] == 5 and job["error"]["code"] == "rank_failure"
+    assert "gave up after 5 attempts" in job["error"]["message"] and "rank 0 was killed" in job["error"]["message"]
+    wait_idle(server)
+    assert not list((server.folder / "clips").glob(".*"))
