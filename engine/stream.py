@@ -56,10 +56,10 @@ class Stream:
         preset = self.spec.preset
         shape = LATENT_CHANNELS, preset.chunk_frames, self.size.height // 8, self.size.width // 8
         noise = torch.stack([torch.randn(shape, generator=self.generator) for _ in range(preset.steps)])
-        frames = torch.arange(preset.chunk_frames) + self.chunk * preset.chunk_frames
+        frames = range(self.chunk * preset.chunk_frames, (self.chunk + 1) * preset.chunk_frames)
         tokens, columns = torch.arange(self.share) + self.group.rank * self.share, self.size.width // 16
-        rope = rope_table(self.spec.dit.head_dim, frames[:, None], tokens // columns, tokens % columns)
-        slots = torch.tensor([preset.ring_slot(frame) for frame in frames.tolist()])
+        rope = rope_table(self.spec.dit.head_dim, torch.tensor(frames)[:, None], tokens // columns, tokens % columns)
+        slots = torch.tensor([preset.ring_slot(frame) for frame in frames])
         inputs = self.own(to_patches(noise)).flatten(1, 2), rope.flatten(1, 2), slots
         return ChunkInputs(*map(self.buffers.stage, inputs))
 

@@ -1,5 +1,6 @@
 """The ledger's row for a chunk: the one source of the metrics, the stream's metadata and the reports."""
 
+import functools
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from engine.checkpoints.spec import ModelSpec
 from engine.config import EngineConfig
 from engine.ledger import flops
 from engine.ledger.peaks import device_peaks, mfu
-from engine.ranks.messages import Decoded, Done, Ready
+from engine.ranks.messages import Decoded, Done, Ready, Work
 from engine.shapes import Size
 
 
@@ -21,6 +22,14 @@ class Run:
     spec: ModelSpec
     ready: Ready
     id: str = field(default_factory=lambda: f"run_{secrets.token_hex(6)}")
+
+    def __post_init__(self) -> None:
+        self.counts = functools.lru_cache(256)(self._counts)  # steady chunks are all alike
+
+    def _counts(self, size: Size, chunk: int, work: Work) -> tuple[dict[str, Any], dict[str, Any]]:
+        nominal = flops.nominal(self.spec, size, self.config.ranks, chunk)
+        executed = flops.executed(self.spec, size, self.config.ranks, chunk, work, self.config.split_vae)
+        return {part: vars(n) for part, n in nominal.items()}, {part: vars(n) for part, n in executed.items()}
 
     @property
     def peaks(self) -> dict[str, float]:
@@ -84,8 +93,7 @@ class Row:
 def start_row(run: Run, session_id: str, chunk: int, size: Size, decoded: Decoded) -> Row:
     config, spec = run.config, run.spec
     visible = spec.preset.visible_frames(chunk)
-    nominal = flops.nominal(spec, size, config.ranks, chunk)
-    executed = flops.executed(spec, size, config.ranks, chunk, decoded.work, config.split_vae)
+    nominal, executed = run.counts(size, min(chunk, spec.preset.first_steady_chunk), decoded.work)
     return Row(
         run_id=run.id,
         session_id=session_id,
@@ -97,8 +105,8 @@ def start_row(run: Run, session_id: str, chunk: int, size: Size, decoded: Decode
         precision=config.precision + "+fp8-attention" * config.fp8_attention,
         decoder=run.number_types["vae"],
         work=decoded.work.model_dump(),
-        nominal={part: vars(count) for part, count in nominal.items()},
-        executed={part: vars(count) for part, count in executed.items()},
+        nominal=nominal,
+        executed=executed,
         conditioning_ms=decoded.times["conditioning"],
         denoise_ms=decoded.times["denoise"],
         decode_ms=decoded.times["decode"],

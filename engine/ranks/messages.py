@@ -74,7 +74,7 @@ class Ready(BaseModel):
     torch_version: str
 
 
-class Work(BaseModel):
+class Work(BaseModel, frozen=True):
     """What a chunk could not reuse. The ledger's executed FLOPs follow from it."""
 
     camera_frames: int

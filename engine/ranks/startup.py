@@ -79,8 +79,8 @@ def join_group(load: Load, device: torch.device) -> Group:
 def count_slots(config: EngineConfig, plan: MemoryPlan, device: torch.device, free: int) -> int:
     fitting = (free - plan.weights - plan.workspace) // plan.stream
     slots = config.max_streams or max(1, min(fitting, MOST_DEFAULT_SLOTS))
-    if plan.weights > free:
-        raise InputError(f"needs {plan.weights / 1e9:.1f} GB for each rank, and {free / 1e9:.1f} GB is free", "model")
+    if plan.loading > free:
+        raise InputError(f"needs {plan.loading / 1e9:.1f} GB for each rank, and {free / 1e9:.1f} GB is free", "model")
     if device.type == "cuda" and slots > fitting:  # on a CPU, only the pages that a stream touches count
         needed = plan.weights + plan.workspace + slots * plan.stream
         raise InputError(

@@ -77,6 +77,7 @@ def test_fp8_linear_keeps_rows_of_any_scale():
     assert error(quantised(x, skip=32), quantised(x)[:, 32:]) < 1e-2
 
 
+@pytest.mark.skipif(DEVICE == "cpu" and torch.__version__ < "2.13", reason="no row scales on a CPU yet")
 def test_fp8_matmul():
     parts = *fp8.quantise_rows(randn(32, 256)), *fp8.quantise_rows(randn(96, 256, seed=1))
     bias = randn(96, dtype=torch.bfloat16)
