@@ -33,7 +33,8 @@ class Mp4Writer:
             self._partial.touch(exist_ok=False)  # a bad folder shows now, not after the first chunk is generated
             self._container = av.open(str(self._partial), "w", format="mp4", options={"movflags": "+faststart"})
             self._stream = self._container.add_stream("libx264", rate=fps)
-            h264.configure(self._stream.codec_context, width, height, fps, preset="veryfast")
+            repeatable = {"x264-params": "cpu-independent=1"}  # or the bytes can depend on the clips encoded before
+            h264.configure(self._stream.codec_context, width, height, fps, preset="veryfast", **repeatable)
             self._stream.codec_context.thread_type = "FRAME"
             self._stream.codec_context.thread_count = min(CORES, 4)
 
