@@ -1,0 +1,167 @@
+"""`Client`: clips, live streams and the ledger from a running server."""
+
+import base64
+import io
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+import numpy as np
+
+from engine.errors import GenerationError, InputError
+from engine.inputs.trajectory import load_trajectory
+from engine.request import DEFAULT_FPS, check_prompt
+from engine.shapes import parse_size
+from worldreel.arguments import Actions, ImageLike, action_list, image_bytes
+from worldreel.client_stream import Stream, as_exception
+
+POLL_S = 0.25
+OUTAGE_S = 60  # a clip outlives a restart of its server, so waiting for one is worth it
+
+
+@dataclass(frozen=True)
+class Clip:
+    id: str
+    mp4: bytes = field(repr=False)
+    seed: int
+    size: tuple[int, int]
+    num_frames: int
+
+    def save(self, path: str | PathLike) -> None:
+        Path(path).expanduser().write_bytes(self.mp4)
+
+
+class Client:
+    def __init__(self, base_url: str, api_key: str | None = None) -> None:
+        if not base_url.startswith(("http://", "https://")):
+            raise InputError("must start with http:// or https://", "base_url")
+        self._url = base_url.rstrip("/").removesuffix("/v1")  # OpenAI's SDK has its users add that
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._http = httpx.Client(base_url=self._url, headers=self._headers, timeout=120)
+
+    def clip(
+        self,
+        prompt: str | None = None,
+        image: ImageLike | None = None,
+        *,
+        size: str | tuple[int, int] | None = None,
+        frames: int | None = None,
+        seed: int | None = None,
+        actions: Actions | None = None,
+        trajectory: str | PathLike | None = None,
+        fps: int = DEFAULT_FPS,
+        progress: Callable[[int], object] | None = None,
+    ) -> Clip:
+        """Wait for an MP4. `progress` is called with each new percentage. Nothing is left on the server."""
+        fields = _fields(prompt, self._model(), size, frames, seed, actions, fps)
+        files = {} if image is None else {"input_reference": image_bytes(image)}
+        files |= {} if trajectory is None else _camera_files(trajectory)
+        video = self._call("POST", "/v1/videos", data=fields, files=files).json()
+        path, reported = f"/v1/videos/{video['id']}", None
+        try:
+            for warning in video["warnings"]:
+                warnings.warn(warning, stacklevel=2)
+            while True:
+                if progress is not None and video["progress"] != reported:
+                    progress(reported := video["progress"])
+                if video["status"] == "failed":
+                    raise GenerationError(video["error"]["message"])
+                if video["status"] == "completed":
+                    mp4 = self._get_patiently(f"{path}/content").content
+                    return Clip(video["id"], mp4, video["seed"], parse_size(video["size"]), video["num_frames"])
+                time.sleep(POLL_S)
+                video = self._get_patiently(path).json()
+        finally:
+            with suppress(httpx.HTTPError):
+                self._http.delete(path, timeout=5)
+
+    def stream(
+        self,
+        prompt: str | None = None,
+        image: ImageLike | None = None,
+        *,
+        size: str | tuple[int, int] | None = None,
+        frames: int | None = None,
+        seed: int | None = None,
+        actions: Actions | None = None,
+        fps: int = DEFAULT_FPS,
+        prefetch: bool = False,
+    ) -> Stream:
+        """Endless, unless `frames` or `actions` gives it a length. With `prefetch`, the server keeps a chunk ahead."""
+        model = self._model()
+        start = _fields(prompt, model, size, frames, seed, actions, fps)
+        if image is not None:
+            start["image_reference"] = {"image_url": f"data:;base64,{base64.b64encode(image_bytes(image)).decode()}"}
+        return Stream(self._url, self._headers, start, model, prefetch)
+
+    def ledger(self) -> dict[str, Any]:
+        """The steady-state report of what the server has made since it started."""
+        return self._call("GET", "/v1/ledger").json()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _model(self) -> dict[str, Any]:
+        return self._call("GET", "/v1/models").json()["data"][0]
+
+    def _call(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            response = self._http.request(method, path, **options)
+        except httpx.TransportError as error:
+            raise ConnectionError(f"no answer from {self._url}: {error}") from error
+        if response.is_success:
+            return response
+        try:
+            failure = as_exception(response.json()["error"])
+        except (ValueError, LookupError, TypeError):  # a proxy's page, or another program altogether
+            failure = ConnectionError(f"{response.url} answered with status {response.status_code}")
+        raise failure
+
+    def _get_patiently(self, path: str) -> httpx.Response:
+        deadline = time.monotonic() + OUTAGE_S
+        while time.monotonic() < deadline:
+            with suppress(ConnectionError):
+                return self._call("GET", path)
+            time.sleep(POLL_S)
+        return self._call("GET", path)
+
+
+def _camera_files(folder: str | PathLike) -> dict[str, bytes]:
+    files = {}
+    for name, array in vars(load_trajectory(Path(folder).expanduser())).items():
+        np.save(file := io.BytesIO(), array)
+        files[name] = file.getvalue()
+    return files
+
+
+def _fields(
+    prompt: str | None,
+    model: dict[str, Any],
+    size: str | tuple[int, int] | None,
+    frames: int | None,
+    seed: int | None,
+    actions: Actions | None,
+    fps: int,
+) -> dict[str, Any]:
+    prompt = model["default_prompt"] if prompt is None else prompt
+    fields = {
+        "prompt": prompt and check_prompt(prompt),
+        "size": size and str(parse_size(size)),
+        "num_frames": frames,
+        "seed": seed,
+        "actions": ",".join(keys or "-" for keys in action_list(actions)) or None,
+        "fps": fps,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
