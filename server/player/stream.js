@@ -129,7 +129,7 @@ export class Stream {
       else this.#view.showPrompt(event.prompt);
     }
     if (this.#phase !== "playing") return;
-    this.#view.showState("playing", rate > 0.95 ? "Live" : "Live, in slow motion: the server is behind real time");
+    this.#view.showState("playing", rate > 0.95 ? "Live" : "Live, slowed to the server's pace");
     const report = this.#pacing.report(positionS, this.#endS, nowS());
     if (report !== null) this.#connection.send("session.playback", { position_seconds: report });
   }
