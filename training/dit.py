@@ -25,7 +25,7 @@ TEXT_BLOCK = 1
 PROBE_BLOCK = 1
 RAY_GAINS = torch.tensor([1.0, 1.0, 1.0, 15.0, 15.0, 0.0])  # a turn moves a ray by only 0.1
 # How much each field's error counts, the look last.
-FIELD_WEIGHTS = torch.tensor([3.0, 1.0, 1.2, 0.5, 2.0, 0.5])
+FIELD_WEIGHTS = torch.tensor([3.0, 1.0, 1.2, 0.5, 2.0, 1.0])
 FIELD_CHANNELS = torch.tensor([*map(len, latents.SAMPLES.values()), 2])
 FIELD_MEANS = (torch.eye(6) / (4 * FIELD_CHANNELS)).repeat_interleave(4 * FIELD_CHANNELS, 0)
 

@@ -24,8 +24,8 @@ VARIANTS: dict[str, tuple[Kernels, int | None]] = {
     "fp32": (FP32, None),
     "bf16": (BF16, None),
     "fp8 matmuls": (FAST, None),
-    "fp8 matmuls and attention": (replace(FAST, cache_dtype=FP8), None),
     "no sink": (FP32, 0),
+    "fp8 matmuls and attention": (replace(FAST, cache_dtype=FP8), None),
 }
 
 
@@ -51,34 +51,29 @@ def opening(player: Player, trials: int) -> dict[str, float]:
     return report | {"share_gaining_3_db": mean(gain >= 3 for gain in gains)}
 
 
-def held_key(player: Player, key: str, seed: int) -> tuple[str, float]:
+def steering(player: Player, key: str, trials: int) -> dict[str, float]:
     """Walk at random for two chunks, then hold the key for one, and judge that chunk's optical flow."""
-    trial = Trial.draw(seed, chunks=3)
-    trial.keys[6:] = [key] * 3
-    return flow.judge(player.play(trial)[-13:], pitch=float(trial.poses()[-7, 3]))
-
-
-def steering(player: Player, trials: int) -> dict[str, dict[str, float]]:
-    report = {}
-    for number, key in enumerate(flow.KEYS, start=1):
-        judged = [held_key(player, key, FIRST_SEED + 1000 * number + index) for index in range(trials)]
-        speeds = [speed for seen, speed in judged if seen == key]
-        report[key] = {"right": len(speeds) / trials, "speed": mean(speeds or [0])}
-    return report
-
-
-def minutes(player: Player, trials: int, sheet: Path) -> dict[str, float]:
-    """A minute of random keys. The scenery is the model's own by then, but horizon, colours and detail should hold."""
-    rows, details, scores = [], [], []
-    late = slice(-160, None, 4)
+    speeds, truth_right = [], 0
     for index in range(trials):
-        trial = Trial.draw(FIRST_SEED + 10_000 + index, MINUTE)
-        frames, truth = player.play(trial), trial.truth(late)
-        rows.append(frames[:961:120])
-        details.append(detail(frames[late]) / detail(truth))
-        scores.append(psnr(frames[late], truth))
-    contact_sheet(rows, [f"{7.5 * column:g} s" for column in range(9)]).save(sheet)
-    return {"last_10_s_detail": mean(details), "last_10_s_psnr": mean(scores)}
+        trial = Trial.draw(FIRST_SEED + 1000 * ord(key) + index, chunks=3)
+        trial.keys[6:] = [key] * 3
+        last, pitch = slice(-13, None), float(trial.poses()[-7, 3])
+        seen, speed = flow.judge(player.play(trial)[last], pitch)
+        if seen == key:
+            speeds.append(speed)
+        truth_right += flow.judge(trial.truth(last), pitch)[0] == key  # the judge itself is not perfect
+    return {"right": len(speeds) / trials, "speed": mean(speeds or [0]), "right_on_truth": truth_right / trials}
+
+
+def endurance(walks: list[Trial], played: Tensor, reference: Tensor) -> dict[str, float]:
+    """The end of a minute of random keys. The scenery is invented by then, but should be as rich as the truth."""
+    late = slice(-160, None, 4)
+    details = [detail(frames[late]) / detail(walk.truth(late)) for walk, frames in zip(walks, played, strict=True)]
+    report = {"last_10_s_detail": mean(details)}
+    if played is not reference:
+        report["first_10_s_psnr_to_fp32"] = psnr(played[:, :160], reference[:, :160])
+        report["last_10_s_psnr_to_fp32"] = psnr(played[:, late], reference[:, late])
+    return report
 
 
 def look_shown(frames: Tensor, trial: Trial, which: slice) -> int:
@@ -102,24 +97,24 @@ def switching(player: Player) -> float:
 def main(
     model: Annotated[str, typer.Option(help="demo, or a folder written by the trainer.")] = "demo",
     out: Annotated[Path, typer.Option(help="Where the contact sheets and report.json go.")] = Path("runs/evaluation"),
-    trials: Annotated[int, typer.Option(min=1, help="For each key. A fifth as many walks last a minute.")] = 40,
-    variants: Annotated[bool, typer.Option(help="Also measure bf16, FP8 and a missing sink.")] = True,
+    trials: Annotated[int, typer.Option(min=1, max=999, help="For each key, and for the first two chunks.")] = 20,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
     report: dict[str, Any] = {"version": 1, "trials": trials}
-    reference = Player(model)
+    walks = [Trial.draw(FIRST_SEED + 10_000 + look, MINUTE) for look in range(len(world.LOOKS))]
+    reference = None
     for name, (kernels, sink) in VARIANTS.items():
-        if name != "fp32" and not variants:
-            continue
         player = Player(model, kernels, sink)
-        row: dict[str, Any] = {"opening": opening(player, trials), "keys": steering(player, trials)}
-        row |= minutes(player, -(-trials // 5), out / f"{name.replace(' ', '-')}.png")
-        row["switches"] = switching(player)
-        if name != "fp32":
-            walks = [Trial.draw(FIRST_SEED + 30_000 + index, chunks=12) for index in range(4)]
-            row["first_9_s_psnr_to_fp32"] = mean(psnr(player.play(walk), reference.play(walk)) for walk in walks)
-        report[name] = row
-        print(name, json.dumps(row), flush=True)
+        played = torch.stack([player.play(walk) for walk in walks])
+        sheet = contact_sheet(list(played[:, ::120]), [f"{7.5 * column:g} s" for column in range(9)])
+        sheet.save(out / f"{name.replace(' ', '-')}.png")
+        report[name] = {"opening": opening(player, trials)}
+        if reference is None:
+            reference = played
+            report[name]["keys"] = {key: steering(player, key, trials) for key in flow.KEYS}
+            report[name]["switches"] = switching(player)
+        report[name] |= endurance(walks, played, reference)
+        print(name, json.dumps(report[name]), flush=True)
         (out / "report.json").write_text(json.dumps(report, indent=2) + "\n")
 
 

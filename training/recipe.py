@@ -13,8 +13,8 @@ from training.export import export
 from training.loop import Stage, train
 
 VAE = Stage("vae", steps=12000, rate=4e-3, cooldown=0.6, batch=vae.BATCH)
-MOTION = Stage("motion", steps=20000, rate=2.5e-3, cooldown=0.0, batch=streams.BATCH, accumulate=2)
-ROLLOUT = Stage("rollout", steps=8000, rate=2.5e-3, cooldown=1.0, batch=streams.BATCH, accumulate=2)
+MOTION = Stage("motion", steps=6000, rate=2.5e-3, cooldown=0.0, batch=streams.BATCH, accumulate=2)
+ROLLOUT = Stage("rollout", steps=8500, rate=2.5e-3, cooldown=1.0, batch=streams.BATCH, accumulate=2)
 
 
 def train_dit(
@@ -60,7 +60,7 @@ def make_model(run: Path, seed: int, length: float, compiled: bool) -> Path:
     model = StreamingDit()
     train_dit(motion, model, autoencoder, run, device, compiled, window_every=6, own_share=0.3)
     torch.manual_seed(seed + 2)
-    train_dit(rollout, model, autoencoder, run, device, compiled, window_every=3, own_share=0.7)
+    train_dit(rollout, model, autoencoder, run, device, compiled, window_every=4, own_share=0.6)
 
     export(model.finished(), autoencoder, run / "model")
     return run / "model"

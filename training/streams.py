@@ -17,6 +17,7 @@ from engine.models.rope import rope_table
 from engine.shapes import PATCH_VALUES, Size
 from training import latents, walks, world
 from training.dit import CHUNK, LATENT_SCALE, PRESET, SHAPE
+from training.noise import add_noise, blur_look
 
 BATCH, GROUPS = 16, 8
 SIZE = Size(world.WIDTH, world.HEIGHT)
@@ -26,9 +27,7 @@ SINK_CHUNKS = PRESET.sink // CHUNK
 OLDER_CHUNKS = PRESET.window // CHUNK - 2  # the window, less the last chunk and the current one
 STEP_ODDS = torch.tensor([0.3, 0.15, 0.2, 0.35])
 OWN_ODDS = torch.tensor([0.25, 0.4, 1.0, 1.0])  # early steps give blurrier chunks than the sampler ever commits
-# A sampler that takes the mean at each step loses contrast. Training on a little less noise than it will meet
-# makes the model turn more of that noise into scenery.
-NOISE = torch.tensor([1.0, 0.85, 0.85, 0.9])
+SLIP_MENDED = 0.08  # per latent frame; see `Streams.walk`
 
 
 def patches_of(latent: Tensor) -> Tensor:
@@ -56,6 +55,7 @@ class Streams:
         fields |= {
             "scene": world.random_scenes(BATCH),
             "pose": torch.zeros(BATCH, 4),
+            "slip": torch.zeros(BATCH, 4),
             "held": torch.zeros(BATCH, 4),
             "patches": torch.zeros(BATCH, CHUNK, TOKENS, 4 * SHAPE.in_channels),
             "rays": torch.zeros(BATCH, CHUNK, TOKENS, 6),
@@ -86,19 +86,30 @@ class Streams:
         return F.pad(patches_of(encoded), (16, 0), value=1.0)
 
     def walk(self, s: dict[str, Tensor], fresh: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Move each camera through a chunk: its poses, its tokens' mean rays, and the keys summed so far."""
-        poses, moves = [s["pose"].clone()], []
+        """Move each camera through a chunk: the poses to draw, its tokens' mean rays, and the keys summed so far.
+
+        The picture's pitch can slip from the camera's, as small errors add up. A step forward or back gives the
+        camera's pitch away, so some streams are given a slip, which shrinks with each such step.
+        """
+        slip = s["slip"]
+        slip[fresh] = 0
+        pitch = s["pose"][:, 3]
+        slipped = (pitch + 0.2 * torch.randn(BATCH)).clamp(-1.4, 1.4) - pitch
+        slip[:, 3] = torch.where(torch.rand(BATCH) < 0.15, slipped, slip[:, 3])
+        cameras, poses, moves = [s["pose"] + slip], [], []
         for frame in range(CHUNK):
             # Live keys change between chunks. Scripts may also change within one.
-            s["held"][:] = walks.next_moves(s["held"], poses[-1], change=0.1 if frame else 0.5)
+            s["held"][:] = walks.next_moves(s["held"], cameras[-1], change=0.1 if frame else 0.5)
             moves.append(s["held"] * ~(fresh[:, None] & (frame == 0)))
-            poses.append(walks.advance(poses[-1], moves[-1]))
+            cameras.append(walks.advance(cameras[-1], moves[-1]))
+            slip *= 1 - SLIP_MENDED * moves[-1][:, 1:2].abs()
+            poses.append(cameras[-1] - slip)
         s["pose"][:] = poses[-1]
-        path = torch.stack(poses, 1)
+        path = torch.stack(cameras, 1)
         rotation, translation = walks.motion(path[:, :-1], path[:, 1:])
         turned = MEAN_RAYS @ rotation.mT
         rays = torch.cat([translation[:, :, None].expand_as(turned), turned], -1)
-        return path[:, 1:], rays, torch.stack(moves, 1).cumsum(1)
+        return torch.stack(poses, 1), rays, torch.stack(moves, 1).cumsum(1)
 
     def mask(self, chunk: Tensor, clean_frames: int) -> Tensor:
         clean, noisy = clean_frames * TOKENS, CHUNK * TOKENS
@@ -121,7 +132,7 @@ class Streams:
         s["frame"] += leaps * (4000 ** torch.rand(BATCH)).long()
 
         prompts = s["prompt"][:, None].repeat(1, 2 * CHUNK)  # the last chunk was committed under the old prompt
-        switched = fresh | (torch.rand(BATCH) < 0.15)
+        switched = fresh | (torch.rand(BATCH) < 0.3)
         s["prompt"][switched] = torch.randint(len(self.text), (int(switched.sum()),))
         prompts[:, CHUNK:] = s["prompt"][:, None]
         named = self.named_looks[s["prompt"]]
@@ -131,8 +142,7 @@ class Streams:
         scenes, looks = (s[name].repeat_interleave(CHUNK, 0) for name in ("scene", "look"))
         target = patches_of(latents.describe(scenes, poses.flatten(0, 1), looks)).unflatten(0, (BATCH, CHUNK))
         step = torch.multinomial(STEP_ODDS, BATCH, replacement=True)
-        sigma = torch.tensor(PRESET.sigmas)[step, None, None, None]
-        noisy = (1 - sigma) * target + sigma * NOISE[step, None, None, None] * torch.randn_like(target)
+        noisy = add_noise(blur_look(target, 2.0), step)
         self.pending = s, step, torch.cat([target, condition], -1), rays
 
         clean = CHUNK if self.windowed else 1
@@ -140,7 +150,7 @@ class Streams:
         rows, columns = torch.cartesian_prod(torch.arange(SIZE.height // 16), torch.arange(SIZE.width // 16)).T
         levels = F.pad(step[:, None].expand(-1, CHUNK), (clean, 0), value=PRESET.steps)
         return (
-            torch.cat([s["patches"][:, -clean:], torch.cat([noisy, condition], -1)], 1),
+            torch.cat([blur_look(s["patches"][:, -clean:], 0.35), torch.cat([noisy, condition], -1)], 1),
             torch.cat([s["rays"][:, -clean:], rays], 1),
             rope_table(SHAPE.head_dim, frames[..., None], rows, columns),
             F.one_hot(levels, PRESET.steps + 1).float(),
