@@ -1,7 +1,6 @@
 """The front-end process: its socket, its log and its signals."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -55,7 +54,6 @@ async def run(service: Service, listener: socket.socket) -> None:
         await service.drain()
 
     web = WebServer(make_app(service), service.config)
-    gc.freeze()  # a full collection would otherwise stall every stream while it walks the imported modules
     serving = asyncio.create_task(web.serve([listener]))
     endings = [asyncio.create_task(drain()), asyncio.create_task(interrupt.wait())]
     done, _ = await asyncio.wait([serving, *endings, *service.start()], return_when=asyncio.FIRST_COMPLETED)

@@ -16,6 +16,7 @@ from server.config import ServerConfig
 from server.gate import Tickets
 from server.intake import Intake
 from server.live.registry import Registry
+from server.memory import release_memory
 from server.scheduler import Scheduler
 
 log = logging.getLogger("worldreel.server")
@@ -42,7 +43,8 @@ class Service:
     def start(self) -> list[asyncio.Task]:
         """These tasks end only by failing, and the server must then end too."""
         self.clips.recover()
-        self._tasks = [asyncio.create_task(self.scheduler.supervise()), asyncio.create_task(self.clips.expire())]
+        duties = self.scheduler.supervise(), self.clips.expire(), release_memory()
+        self._tasks = [asyncio.create_task(duty) for duty in duties]
         return self._tasks
 
     async def drain(self) -> None:

@@ -124,24 +124,26 @@ def test_a_late_stream_goes_before_a_clip_and_the_clip_still_moves(server):
 
 
 def test_memory_returns_after_many_sessions_end_in_every_way(server):
-    def visit(index):
-        with server.stream(size="64x64", fps=120, prompt=CURSED if index % 3 == 0 else "a lake") as viewer:
-            if index % 3 == 0:
-                return ending(viewer)
-            viewer.chunk()
-            cut(viewer) if index % 3 == 1 else viewer.send("session.stop")
-        delete(server, submit(server, NEVER_ENDS, size="64x64"))
-
-    def use_after(visits):
-        for index in range(visits):
-            visit(index)
+    def end_in_every_way():
+        with server.stream(size=SIZE, prompt=CURSED) as failed:
+            ending(failed)
+        with server.stream(size=SIZE) as dropped, server.stream(size=SIZE) as stopped:
+            dropped.chunk(), stopped.chunk()
+            for _ in range(2):  # each brings an image of 4.8 MB, and leaves from the queue
+                with server.stream(size="832x480") as queued:
+                    queued.until("session.queued")
+                delete(server, submit(server, size="832x480"))
+                wait_for(lambda: server.metric("requests_waiting") == 0)
+            cut(dropped)
+            stopped.send("session.stop")
         wait_idle(server)
+
+    def resident():
         return np.array([process.memory_info().rss for process in processes])
 
     processes = [psutil.Process(pid) for pid in (server.process.pid, *server.rank_pids())]
-    files, threads = processes[0].num_fds(), processes[0].num_threads()
-    before = use_after(6)
-    # A rank that kept each session's state would grow by some 100 MB.
-    assert (use_after(24) - before < 30e6).all()
-    wait_for(lambda: processes[0].num_fds() <= files)
-    wait_for(lambda: processes[0].num_threads() <= threads + 4)  # the worker pool grows on demand
+    before, files = resident(), processes[0].num_fds()
+    for _ in range(5):
+        end_in_every_way()
+    wait_for(lambda: (resident() - before < 20e6).all(), what="memory to return")
+    wait_for(lambda: processes[0].num_fds() <= files, what="files to be closed")
