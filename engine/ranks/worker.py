@@ -30,7 +30,6 @@ def serve(socket: zmq.Socket, tick: Callable[[], None]) -> NoReturn:
 
     while True:
         header, body = socket.recv_multipart()
-        tick()  # a replayed graph runs no Python, so on CUDA this is what singles out a stuck rank
         match command := COMMANDS.validate_json(header):
             case Load():
                 runtime, ready = start_runtime(command, tick)
