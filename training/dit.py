@@ -143,3 +143,10 @@ class StreamingDit(nn.Module):
         dit = Dit(SHAPE)
         dit.load_state_dict({name: torch.zeros_like(tensor) for name, tensor in dit.state_dict().items()} | weights)
         return dit.eval()
+
+    def take_up(self, weights: dict[str, Tensor]) -> None:
+        """The inverse of `finished`. The probe is no part of a model, and starts from zero."""
+        name = "patch_embedding_wancamctrl.weight"
+        rays = 256 * weights[name][:, ::256].float() / RAY_GAINS.clamp(min=1)
+        self.dit.load_state_dict({name: weights[name] for name in self.dit.state_dict()} | {name: rays})
+        nn.init.zeros_(self.probe.weight)

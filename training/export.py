@@ -1,4 +1,4 @@
-"""Writes the trained parts as a model folder in the published layout, with its start images."""
+"""Writes the trained parts as a model folder in the published layout, with its start images, and reads one back."""
 
 import json
 from pathlib import Path
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from engine.models.dit import Dit
 from training import prompts, vae, walks, world
-from training.dit import LATENT_SCALE, PRESET, SHAPE
+from training.dit import LATENT_SCALE, PRESET, SHAPE, StreamingDit
 from training.streams import SIZE
 
 PROMPT = "a walk through the hills"  # names no look, so a stream keeps the look of its start image
@@ -90,3 +90,10 @@ def export(dit: Dit, flat: vae.FlatVAE, out: Path) -> None:
     description = "A tiny model of a cartoon landscape; the words noon, sunset, night and snow change its look."
     write_json(out / "worldreel.json", {"version": 1, "size": str(SIZE), "prompt": PROMPT, "description": description})
     write_start_images(out / "images")
+
+
+def read_model(folder: Path) -> tuple[StreamingDit, vae.FlatVAE]:
+    """The trainable parts of a folder that `export` wrote."""
+    model = StreamingDit()
+    model.take_up(load_file(folder / "transformer" / WEIGHTS))
+    return model, vae.deflate(load_file(folder / "vae" / WEIGHTS))

@@ -1,12 +1,13 @@
 """The training loop that every stage shares: schedule, checkpoints, resuming, and a timing receipt."""
 
 import json
+import math
 import platform
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.errors import InputError
-from training.optimizer import Optimizer
+from training.optimizer import Optimizer, has_bf16
 
 VERSION = 1
 WARMUP_STEPS = 5  # after the compiling step; left out of the percentiles
@@ -31,6 +32,9 @@ class Stage:
     cooldown: float  # the share of the steps over which the rate falls to nothing
     batch: int
     accumulate: int = 1  # steps to an update; on a CPU an update costs a third as much as a batch
+
+    def scaled(self, length: float) -> "Stage":
+        return replace(self, steps=math.ceil(self.steps * length))
 
     def rate_at(self, step: int) -> float:
         cooling = (self.steps - step) / (self.cooldown * self.steps) if self.cooldown else 1.0
@@ -108,13 +112,13 @@ def train(
     timings, losses = Timings(), defaultdict(list)
     machine = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
     setup = {**asdict(stage), "first_step": start, "device": machine, "threads": torch.get_num_threads()}
-    setup |= {"torch": str(torch.__version__), "compiled": compiled}
+    setup |= {"torch": str(torch.__version__), "compiled": compiled, "bf16": has_bf16(device)}
     for step in range(start, stage.steps):
         timings.steps.append({})
         with timings.measure("data_wait"):
             inputs = [tensor.to(device) for tensor in batch()]
         with timings.measure("compute"):
-            with torch.autocast(device.type, torch.bfloat16):
+            with torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device)):
                 outputs = forward(*inputs)
             terms = {name: value for name, value in outputs.items() if value.ndim == 0}
             torch.stack(list(terms.values())).sum().backward()

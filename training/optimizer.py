@@ -7,11 +7,17 @@ import torch
 from torch import Tensor, nn
 
 
+def has_bf16(device: torch.device) -> bool:
+    """A CPU without bf16 arithmetic emulates it many times slower than fp32."""
+    return device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Push the singular values of each matrix in a stack towards 1 (Keller Jordan's Newton-Schulz iteration)."""
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = matrices.mT if tall else matrices
-    x = (x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-12)).bfloat16().contiguous()
+    x = (x / (x.norm(dim=(-2, -1), keepdim=True) + 1e-12)).to(torch.bfloat16 if has_bf16(x.device) else x.dtype)
+    x = x.contiguous()
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

@@ -1,7 +1,5 @@
 """The stages that make the demo model, in order."""
 
-import math
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,7 +7,7 @@ from torch import Tensor
 
 from training import prompts, streams, vae
 from training.dit import StreamingDit
-from training.export import export
+from training.export import export, read_model
 from training.loop import Stage, train
 
 VAE = Stage("vae", steps=12000, rate=4e-3, cooldown=0.6, batch=vae.BATCH)
@@ -46,21 +44,24 @@ def train_dit(
     train(stage, model, batch, run, device=device, compiled=compiled, feedback=feedback, data_state=state)
 
 
-def make_model(run: Path, seed: int, length: float, compiled: bool) -> Path:
-    """Run whatever is left of each stage, and return the model's folder."""
-    run.mkdir(parents=True, exist_ok=True)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    pictures, motion, rollout = (replace(s, steps=math.ceil(s.steps * length)) for s in (VAE, MOTION, ROLLOUT))
-
+def first_stages(
+    run: Path, seed: int, length: float, device: torch.device, compiled: bool
+) -> tuple[StreamingDit, vae.FlatVAE]:
     torch.manual_seed(seed)
     autoencoder = vae.FlatVAE().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    train(pictures, autoencoder, vae.batch, run, device=device, compiled=compiled)
-
+    train(VAE.scaled(length), autoencoder, vae.batch, run, device=device, compiled=compiled)
     torch.manual_seed(seed + 1)
     model = StreamingDit()
-    train_dit(motion, model, autoencoder, run, device, compiled, window_every=6, own_share=0.3)
-    torch.manual_seed(seed + 2)
-    train_dit(rollout, model, autoencoder, run, device, compiled, window_every=4, own_share=0.6)
+    train_dit(MOTION.scaled(length), model, autoencoder, run, device, compiled, window_every=6, own_share=0.3)
+    return model, autoencoder
 
+
+def make_model(run: Path, seed: int, length: float, compiled: bool, start_from: Path | None = None) -> Path:
+    """Run whatever is left of each stage, and return the model's folder. `start_from` replaces all but the last."""
+    run.mkdir(parents=True, exist_ok=True)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model, autoencoder = read_model(start_from) if start_from else first_stages(run, seed, length, device, compiled)
+    torch.manual_seed(seed + 2)
+    train_dit(ROLLOUT.scaled(length), model, autoencoder, run, device, compiled, window_every=4, own_share=0.6)
     export(model.finished(), autoencoder, run / "model")
     return run / "model"

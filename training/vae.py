@@ -193,3 +193,16 @@ def inflate(flat: FlatVAE, scale: float) -> Any:
     full["encoder.conv_out.bias"][16:] = -20.0
     vae.load_state_dict(full)
     return vae.eval()
+
+
+def deflate(full: dict[str, Tensor]) -> FlatVAE:
+    """The inverse of `inflate`, from the real network's weights."""
+    flat = FlatVAE()
+    for name, tensor in flat.state_dict().items():
+        source = full[name][: len(tensor)]
+        if source.ndim == 5:
+            margin, size = (source.shape[-1] - tensor.shape[-1]) // 2, tensor.shape[-1]
+            taps = source[:, :, -(tensor.shape[1] // source.shape[1]) :, margin : margin + size, margin : margin + size]
+            source = taps.transpose(1, 2)
+        tensor.copy_(source.reshape(tensor.shape))
+    return flat

@@ -2,8 +2,10 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from training import loop, recipe, vae, walks, world
+from engine.checkpoints.find import DEMO
+from training import export, loop, recipe, vae, walks, world
 from training.dit import StreamingDit
 
 CPU = torch.device("cpu")
@@ -23,6 +25,14 @@ def test_the_real_vae_computes_what_its_flat_stand_in_does():
     decoded = real.decode(latents.transpose(0, 1)[None]).sample[0].transpose(0, 1)
     expected = flat.decoder(latents[index - 1], latents[index], phase).clamp(-1, 1)
     torch.testing.assert_close(decoded, expected, atol=1e-4, rtol=0)
+
+
+def test_a_model_that_is_read_and_written_again_is_unchanged(tmp_path):
+    model, autoencoder = export.read_model(DEMO)
+    export.export(model.finished(), autoencoder, tmp_path)
+    for part in ("transformer", "vae"):
+        written, shipped = (load_file(folder / part / export.WEIGHTS) for folder in (tmp_path, DEMO))
+        torch.testing.assert_close(written, shipped, atol=0, rtol=0)
 
 
 def train_dit(run, steps):
