@@ -1,5 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests that use a GPU would share it, and its memory, between workers.
+WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
+
+# Python compiles the modules that it imports, which is a fraction of what pip would. It must be let to keep them.
+INSTALL := $(BIN)/pip install --quiet --no-compile torch==2.13.0
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint
 
@@ -7,18 +13,20 @@ run: .venv/installed
 	$(BIN)/worldreel serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 -e .
+$(BIN)/pip:
+	$(PYTHON) -m venv --upgrade-deps .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(INSTALL) -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet torch==2.13.0 -e '.[dev]'
-	touch $@
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) -e '.[dev]'
+	touch $@ .venv/installed

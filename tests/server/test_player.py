@@ -177,13 +177,13 @@ def test_walk_drop_the_connection_resume_and_save(open_player, relay):
     relay.cut()
     expect(player.status).to_contain_text("Reconnecting")
     page.keyboard.down("ArrowLeft")  # nobody hears this one
-    before = len(player.got("video.chunk_metadata"))
     relay.down = False
-    player.until(lambda: len(player.got("video.chunk_metadata")) >= before + 2)
+    player.until(lambda: player.keys_sent() == ["w", "jw"])
+    turn = [message["interaction"]["event_id"] for message in player.sent if "interaction" in message][-1]
+    player.until(lambda: turn in player.got("video.chunk_metadata")[-1]["active_event_ids"])
     first, resumed = player.got("video.start")
     assert resumed["resumed"] and resumed["session_id"] == first["session_id"]
     after = player.got("video.chunk_metadata")[-1]
-    assert player.keys_sent() == ["w", "jw"] and after["active_event_ids"]
     player.until(lambda: player.position() > after["ledger"]["first_frame"] / 16)
     expect(player.status).to_contain_text("Live")
 
