@@ -7,12 +7,14 @@ WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 INSTALL := $(BIN)/pip install --quiet --no-compile torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint
+.PHONY: run test lint pytest
 
 run: .venv/installed
 	$(BIN)/worldreel serve $(ARGS)
 
-test: lint
+test: lint pytest
+
+pytest: .venv/installed-dev
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev

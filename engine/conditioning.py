@@ -4,14 +4,15 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from engine.buffers import Buffers
 from engine.graphs import Graphs
 from engine.kernels import Kernels
 from engine.models.dit import Dit
 from engine.models.rays import ray_tokens
-from engine.models.text import PromptTokenizer, encode_text
+from engine.models.text import PromptTokenizer
+from engine.models.umt5 import Umt5
 from engine.ranks.messages import Motion
 from engine.shapes import TEXT_ROWS
 from engine.stream import Stream
@@ -20,7 +21,7 @@ from engine.stream import Stream
 class Prompts:
     """Only rank 0 holds the text encoder, and not necessarily on its card."""
 
-    def __init__(self, dit: Dit, tokenizer: PromptTokenizer, umt5: nn.Module | None, kernels: Kernels) -> None:
+    def __init__(self, dit: Dit, tokenizer: PromptTokenizer, umt5: Umt5 | None, kernels: Kernels) -> None:
         self.dit, self.tokenizer, self.umt5, self.kernels = dit, tokenizer, umt5, kernels
 
     def apply(self, stream: Stream, prompt: str) -> None:
@@ -29,7 +30,7 @@ class Prompts:
         rows = min(len(ids) + 1, TEXT_ROWS) if self.kernels.fold_text else TEXT_ROWS
         text = torch.zeros(1, rows, shape.text_dim, device=buffers.device)
         if self.umt5 is not None:
-            text[0, : len(ids)].copy_(buffers.stage(encode_text(self.umt5, ids)), non_blocking=True)
+            text[0, : len(ids)].copy_(buffers.stage(self.umt5(ids)), non_blocking=True)
         embedded = self.dit.text_embedding(stream.group.broadcast(text))
         stream.text_kv = buffers.get("text", (shape.layers, 2, 1, shape.heads, rows, shape.head_dim), embedded.dtype)
         for layer, block in enumerate(self.dit.blocks):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from engine.buffers import Buffers
 from engine.checkpoints.spec import ModelSpec
@@ -14,6 +14,7 @@ from engine.graphs import Graphs
 from engine.kernels import Kernels
 from engine.models.dit import Dit
 from engine.models.text import PromptTokenizer
+from engine.models.umt5 import Umt5
 from engine.models.vae import Vae
 from engine.pictures import Pictures
 from engine.ranks.group import Group
@@ -28,7 +29,7 @@ class Runtime:
         spec: ModelSpec,
         dit: Dit,
         vae: Vae,
-        umt5: nn.Module | None,
+        umt5: Umt5 | None,
         group: Group,
         kernels: Kernels,
         split_vae: bool = True,

@@ -48,6 +48,22 @@ class VaeShape:
     std: tuple[float, ...] = WAN_STD
 
 
+@dataclass(frozen=True)
+class Umt5Shape:
+    """Named as in the text encoder's config.json."""
+
+    vocab_size: int
+    d_model: int
+    d_kv: int
+    d_ff: int
+    num_layers: int
+    num_heads: int
+    relative_attention_num_buckets: int = 32
+    relative_attention_max_distance: int = 128
+    layer_norm_epsilon: float = 1e-6
+
+
+UMT5_XXL = Umt5Shape(vocab_size=256384, d_model=4096, d_kv=64, d_ff=10240, num_layers=24, num_heads=64)
 DIT_SHAPES = {
     "14b": DitShape(heads=40, head_dim=128, layers=40, ffn_dim=13824),
     "1.3b": DitShape(heads=12, head_dim=128, layers=30, ffn_dim=8960),

@@ -7,7 +7,6 @@ import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor
 
-from engine.models.text import encode_text
 from engine.shapes import TEXT_ROWS
 
 WORDS = {
@@ -54,7 +53,7 @@ def prompt_bank(count: int = 512) -> tuple[Tensor, Tensor, Tensor]:
         named = draw.choices(PRECEDENCE, k=draw.choices([0, 1, 2], [0.35, 0.5, 0.15])[0])
         unknown = draw.randrange(500) if draw.random() < 0.05 else draw.randrange(15)
         ids = [VOCABULARY.index(draw.choice(WORDS[look])) for look in named] + [2] * unknown + [1]
-        encoded = encode_text(umt5, ids)
+        encoded = umt5(input_ids=torch.tensor([ids])).last_hidden_state[0]
         rows[index, : len(named)], counts[index, : len(named)] = encoded[: len(named)], 1
         rows[index, 2], rows[index, 3] = encoded[len(named)], encoded[-1]
         counts[index, 2:] = torch.tensor([unknown, 1, TEXT_ROWS - len(ids)])

@@ -15,10 +15,9 @@ from engine.checkpoints.spec import ModelFiles, ModelSpec
 from engine.config import EngineConfig
 from engine.errors import InputError
 from engine.presets import Preset
-from engine.shapes import DIT_SHAPES, DitShape, VaeShape, parse_size
+from engine.shapes import DIT_SHAPES, UMT5_XXL, DitShape, VaeShape, parse_size
 
 DEMO = Path(__file__).parents[1] / "demo"
-UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 
 
 def find_model(config: EngineConfig, weights: bool = True) -> ModelSpec:
@@ -49,7 +48,7 @@ def random_model(config: EngineConfig) -> ModelSpec:
         name=config.model,
         dit=shape,
         vae=VaeShape(),
-        umt5=UMT5_XXL | {"vocab_size": 4096, "num_layers": 1},
+        umt5=replace(UMT5_XXL, vocab_size=4096, num_layers=1),
         preset=presets.named("default"),
         tokenizer=DEMO / "tokenizer/tokenizer.json",
         files=None,
@@ -75,11 +74,12 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
         dit_config = sizes.measure_dit(tensors, dit_config, sibling.get("attention_head_dim", sizes.WAN_HEAD_DIM))
     shape = sizes.dit_shape(dit_config)
     vae = sizes.vae_shape(base.vae.config) if base.vae.config else sizes.measure_vae(names.vae_tensors(base.vae.open()))
-    umt5 = base.umt5.config or sizes.measure_umt5(names.umt5_tensors(base.umt5.open()))
-    if umt5.get("d_model") != shape.text_dim:
+    text = base.umt5
+    umt5 = sizes.umt5_shape(text.config) if text.config else sizes.measure_umt5(names.umt5_tensors(text.open()))
+    if umt5.d_model != shape.text_dim:
         raise InputError(
             f"text_embedding.0.weight takes text of width {shape.text_dim}, "
-            f"but the text encoder of {base.umt5.repository.name} gives {umt5.get('d_model')}"
+            f"but the text encoder of {text.repository.name} gives {umt5.d_model}"
         )
     preset = chosen or default_preset(repository, dit_config, shape, known)
     card, images = repository.read_json("worldreel.json"), repository.matching("images/*.png")
@@ -87,8 +87,8 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
     if weights:
         config.check_heads(shape.heads)
         repository.fetch(images)
-        base.umt5.repository.read_json(base.tokenizer)
-        for part in (dit, base.vae, base.umt5):
+        text.repository.read_json(base.tokenizer)
+        for part in (dit, base.vae, text):
             part.repository.fetch_weights(part.files)
             part.open()  # a damaged file is better found here than by every rank
     return ModelSpec(
@@ -97,8 +97,8 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
         vae=vae,
         umt5=umt5,
         preset=preset,
-        tokenizer=base.umt5.repository.root / base.tokenizer,
-        files=ModelFiles(dit.paths, base.vae.paths, base.umt5.paths),
+        tokenizer=text.repository.root / base.tokenizer,
+        files=ModelFiles(dit.paths, base.vae.paths, text.paths),
         description=card.get("description", known.description if known else ""),
         native_size=parse_size(card["size"], "model") if "size" in card else None,
         default_prompt=card.get("prompt"),

@@ -15,6 +15,7 @@ from engine.checkpoints.names import Tensors
 from engine.checkpoints.spec import ModelSpec
 from engine.errors import InputError
 from engine.models.dit import Dit
+from engine.models.umt5 import Umt5
 from engine.models.vae import Vae
 
 Weights = Iterator[tuple[str, Tensor]]
@@ -75,7 +76,6 @@ def fill(
     weights = random_weights(module, device) if tensors is None else stored_weights(tensors)
     count = len(list(module.parameters()))
     for name, tensor in track(weights, label, count, console=Console(stderr=True), disable=not show_progress):
-        # Swapped in place, so that tied parameters stay tied.
         value = nn.Parameter(tensor.to(device, dtype_of(name), copy=True), requires_grad=False)
         torch.utils.swap_tensors(module.get_parameter(name), value)
     module.eval()
@@ -101,12 +101,9 @@ def load_vae(spec: ModelSpec, device: torch.device, decoder_dtype: torch.dtype, 
     return vae
 
 
-def load_umt5(spec: ModelSpec, device: torch.device, dtype: torch.dtype, show_progress: bool = False) -> nn.Module:
-    from transformers import UMT5Config, UMT5EncoderModel  # seconds to import, and only rank 0 needs it
-
+def load_umt5(spec: ModelSpec, device: torch.device, dtype: torch.dtype, show_progress: bool = False) -> Umt5:
     with torch.device("meta"):
-        umt5 = UMT5EncoderModel(UMT5Config(**spec.umt5))
-    umt5.encoder.embed_tokens.weight = umt5.shared.weight
+        umt5 = Umt5(spec.umt5)
     tensors = names.umt5_tensors(open_together(spec.files.text_encoder)) if spec.files else None
     fill(umt5, tensors, device, lambda _: dtype, "text encoder", show_progress)
     return umt5

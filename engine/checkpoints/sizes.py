@@ -2,16 +2,19 @@
 
 import re
 import statistics
+from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from engine.checkpoints.names import Tensors
 from engine.errors import InputError
-from engine.shapes import DIT_SHAPES, LATENT_CHANNELS, DitShape, VaeShape
+from engine.shapes import DIT_SHAPES, LATENT_CHANNELS, DitShape, Umt5Shape, VaeShape
 
 WAN_HEAD_DIM = 128
 ORIGINAL_KEYS = {"num_heads": "num_attention_heads", "in_dim": "in_channels", "out_dim": "out_channels"}
 # Settings that change the maths but no tensor's shape, with the values that we implement.
 FIXED = {"qk_norm": ("rms_norm_across_heads", True), "window_size": ([-1, -1],)}
+FIXED_UMT5 = {"model_type": ("umt5",), "feed_forward_proj": ("gated-gelu",), "dense_act_fn": ("gelu_new",)}
 
 
 def size_of(tensors: Tensors, name: str, axis: int = 0) -> int:
@@ -71,10 +74,14 @@ def measure_dit(tensors: Tensors, config: dict[str, Any], head_dim: int) -> dict
     } | config
 
 
-def dit_shape(config: dict[str, Any]) -> DitShape:
-    for key, allowed in FIXED.items():
+def check_fixed(config: dict[str, Any], fixed: Mapping[str, tuple], part: str) -> None:
+    for key, allowed in fixed.items():
         if config.get(key, allowed[0]) not in allowed:
-            raise InputError(f"the DiT's config has {key} = {config[key]!r}; only {allowed[0]!r} is supported")
+            raise InputError(f"the {part}'s config has {key} = {config[key]!r}; only {allowed[0]!r} is supported")
+
+
+def dit_shape(config: dict[str, Any]) -> DitShape:
+    check_fixed(config, FIXED, "DiT")
     if (channels := config["in_channels"]) not in (LATENT_CHANNELS, 36):
         raise InputError(f"patch_embedding.weight takes {channels} channels; supported are 36, and 16 for text alone")
     return DitShape(
@@ -109,15 +116,22 @@ def measure_vae(tensors: Tensors) -> VaeShape:
     )
 
 
-def measure_umt5(tensors: Tensors) -> dict[str, Any]:
-    """Arguments of UMT5Config, whose defaults are right for the rest."""
+def umt5_shape(config: dict[str, Any]) -> Umt5Shape:
+    check_fixed(config, FIXED_UMT5, "text encoder")
+    try:
+        return Umt5Shape(**{field.name: config[field.name] for field in fields(Umt5Shape) if field.name in config})
+    except TypeError as error:
+        raise InputError(f"the text encoder's config is not that of a UMT5 ({error})") from error
+
+
+def measure_umt5(tensors: Tensors) -> Umt5Shape:
     attention = "encoder.block.*.layer.0.SelfAttention."
     heads = size_of(tensors, attention + "relative_attention_bias.weight", 1)
-    return {
-        "vocab_size": size_of(tensors, "shared.weight"),
-        "d_model": size_of(tensors, "encoder.block.*.layer.*.layer_norm.weight"),
-        "d_kv": size_of(tensors, attention + "*.weight") // heads,
-        "d_ff": size_of(tensors, "encoder.block.*.layer.1.DenseReluDense.wi_*.weight"),
-        "num_layers": count_layers(tensors, "encoder.block."),
-        "num_heads": heads,
-    }
+    return Umt5Shape(
+        vocab_size=size_of(tensors, "shared.weight"),
+        d_model=size_of(tensors, "encoder.block.*.layer.*.layer_norm.weight"),
+        d_kv=size_of(tensors, attention + "*.weight") // heads,
+        d_ff=size_of(tensors, "encoder.block.*.layer.1.DenseReluDense.wi_*.weight"),
+        num_layers=count_layers(tensors, "encoder.block."),
+        num_heads=heads,
+    )

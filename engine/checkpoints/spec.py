@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from engine.presets import Preset
-from engine.shapes import DitShape, Size, VaeShape
+from engine.shapes import DitShape, Size, Umt5Shape, VaeShape
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class ModelSpec:
     name: str
     dit: DitShape
     vae: VaeShape
-    umt5: dict[str, Any]  # arguments of transformers' UMT5Config
+    umt5: Umt5Shape
     preset: Preset
     tokenizer: Path  # a tokenizer.json
     files: ModelFiles | None  # None: seeded random weights

@@ -29,7 +29,7 @@ def plan_memory(spec: ModelSpec, config: EngineConfig, size: Size, cuda: bool) -
     block = (quantisable + (2 + 4 * dit.camera) * d * d) * value
     outside = (dit.text_dim + d + dit.camera * (RAY_VALUES + 2 * d)) * d * value + (dit.freq_dim + 7 * d) * d * 4
     vae = 4 * sum(conv.inputs * conv.outputs * conv.volume for conv in encoder + decoder)
-    text_layer = 4 * umt5["num_heads"] * umt5["d_kv"] + 3 * umt5["d_ff"]
+    text_layer = 4 * umt5.num_heads * umt5.d_kv + 3 * umt5.d_ff
 
     columns = max(vae_columns(size, config.ranks, config.split_vae) or [size.width // 8])
     pixels = columns * size.height // 8
@@ -44,7 +44,7 @@ def plan_memory(spec: ModelSpec, config: EngineConfig, size: Size, cuda: bool) -
     return MemoryPlan(
         weights=loading - fast * dit.layers * quantisable * (value - 1),
         loading=loading,
-        text_encoder=(umt5["vocab_size"] + umt5["num_layers"] * text_layer) * umt5["d_model"] * value,
+        text_encoder=(umt5.vocab_size + umt5.num_layers * text_layer) * umt5.d_model * value,
         stream=ring + dit.layers * 2 * TEXT_ROWS * d * value + history * pixels,
         workspace=dit.camera * dit.layers * 2 * tokens * d * value + activations,
     )

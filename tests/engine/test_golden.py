@@ -12,7 +12,6 @@ from engine.inputs.trajectory import load_trajectory
 from engine.kernels import Kernels
 from engine.models.dit import Dit, to_patches
 from engine.models.rays import ray_tokens
-from engine.models.text import encode_text
 from engine.shapes import DIT_SHAPES
 from tests.harness import GOLDEN
 from tests.in_process import Case, Rollout, error, levels
@@ -43,7 +42,7 @@ def test_text():
     ):
         ours = prompts.tokenizer(prompt)
         assert ours == ids[ids != 0].tolist()
-        assert error(encode_text(prompts.umt5, ours), rows[: len(ours)]) < 1e-4
+        assert error(prompts.umt5(ours), rows[: len(ours)]) < 1e-4
     assert prompts.tokenizer("the &amp;lt;\u00a0\n lake") == prompts.tokenizer("the < lake")
     long = prompts.tokenizer("the lake " * 600)
     assert (len(long), long[-1]) == (512, 1)

@@ -35,7 +35,7 @@ def test_executed_flops_are_what_torch_counts(fold_text, monkeypatch):
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             rollout.step()
         counts = counter.get_flop_counts()
-        umt5 = counts.get("UMT5EncoderModel", {})
+        umt5 = counts.get("Umt5", {})
         by_op = {str(op): count - umt5.get(op, 0) for op, count in counts["Global"].items()}
         ours = flops.executed(runtime.spec, Size(32, 16), 1, chunk, rollout.decoded.work, True).values()
         for op, family in (("addmm", "linear"), ("bmm", "attention"), ("convolution", "conv")):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import cache
 
 import numpy as np
 import psutil
@@ -12,14 +13,15 @@ from engine.inputs.keys import parse_actions
 from tests.harness import IMAGE, MODEL
 from tests.in_process import Case, Rollout, levels
 
-ACTIONS = "w*4,jl,ia,d*18"
+ACTIONS = "w*4,jl,ia,d*15"  # seven chunks: the last one rolls the window
 # 15 tokens and 10 columns; one token, and fewer columns than ranks; 3 tokens, and one column on some ranks.
 AWKWARD_SIZES = ["80x48", "16x16", "48x16"]
 
 
-def one_rank(size, chunks):
+@cache
+def one_rank(size):
     rollout = Rollout(Case("path").runtime(), size=size, keys=parse_actions(ACTIONS))
-    return np.concatenate([rollout.step() for _ in range(chunks)])
+    return np.concatenate([rollout.step() for _ in range(7)])
 
 
 @pytest.mark.parametrize("options", [{"ranks": 4}, {"ranks": 2, "split_vae": False}], ids=str)
@@ -27,7 +29,7 @@ def test_sizes_that_do_not_divide(options, tmp_path):
     with worldreel.Engine(MODEL, device="cpu", data_dir=tmp_path, **options) as engine:
         for size in AWKWARD_SIZES:
             frames = engine.generate("a lake", IMAGE, size=size, seed=1, actions=ACTIONS)
-            assert levels(frames, one_rank(size, 8)) <= 1
+            assert levels(frames, one_rank(size)) <= 1
 
 
 @pytest.mark.gpu

@@ -24,9 +24,14 @@ def alone(runtime, fields, chunks=8):
     return frames
 
 
+@pytest.fixture(scope="module")
+def first_alone():
+    return alone(Case("path").runtime(), FIRST)
+
+
 @pytest.mark.parametrize("other", OTHERS)
-def test_interleaved_streams_and_reused_slots_equal_fresh_ones(other):
-    fresh = [alone(Case("path").runtime(), fields) for fields in (FIRST, other)]
+def test_interleaved_streams_and_reused_slots_equal_fresh_ones(other, first_alone):
+    fresh = [first_alone, alone(Case("path").runtime(), other)]
     runtime = Case("path").runtime()
     rollouts = [Rollout(runtime, slot, **fields) for slot, fields in enumerate((FIRST, other))]
     chunks = [[rollout.step() for rollout in rollouts] for _ in range(8)]
@@ -37,16 +42,15 @@ def test_interleaved_streams_and_reused_slots_equal_fresh_ones(other):
     assert np.array_equal(alone(runtime, FIRST), fresh[0])
 
 
-def test_a_slot_full_of_nan_is_as_good_as_new():
+def test_a_slot_full_of_nan_is_as_good_as_new(first_alone):
     runtime = Case("path").runtime()
-    fresh = alone(runtime, FIRST)
     rollout = Rollout(runtime, **FIRST)
     rollout.stream.image.fill_(float("nan"))
     for _ in range(7):
         rollout.step()
         assert not rollout.decoded.finite
     runtime.close(0)
-    assert np.array_equal(alone(runtime, FIRST), fresh)
+    assert np.array_equal(alone(runtime, FIRST), first_alone)
 
 
 def test_held_keys_reuse_the_camera_results():

@@ -15,7 +15,7 @@ from engine import presets
 from engine.camera import scaled_intrinsics
 from engine.checkpoints import names, sizes
 from engine.checkpoints.files import open_checkpoint
-from engine.checkpoints.find import UMT5_XXL, find_model
+from engine.checkpoints.find import find_model
 from engine.checkpoints.load import check, load_dit, load_umt5, load_vae
 from engine.config import EngineConfig
 from engine.errors import InputError
@@ -24,7 +24,7 @@ from engine.models.dit import Dit, from_patches
 from engine.ranks.group import Group
 from engine.ranks.messages import Open, Step
 from engine.runtime import Runtime
-from engine.shapes import DIT_SHAPES, Size, VaeShape
+from engine.shapes import DIT_SHAPES, UMT5_XXL, Size, VaeShape
 
 GOLDEN = Path(__file__).parents[2] / "golden"
 CHECKPOINT = GOLDEN / "checkpoint"
