@@ -1,6 +1,7 @@
 """A rank's entry point. It reports for duty before it imports torch, and exits with its parent."""
 
 import fcntl
+import gc
 import os
 import select
 import signal
@@ -38,7 +39,11 @@ def die_with_parent() -> None:
 
 
 def is_waiting() -> bool:
+    collecting = gc.isenabled()
+    gc.disable()  # on Python 3.11, a collection inside the next call can deadlock (CPython's gh-106883)
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if collecting:
+        gc.enable()
     return frame is not None and frame.f_globals.get("__name__", "").startswith(("torch.distributed", "zmq"))
 
 

@@ -26,6 +26,7 @@ T = TypeVar("T", bound=Reply)
 SILENCE_S = 15  # a working rank pulses twice a second
 START_SILENCE_S = 180  # loading a large library stops its pulse
 START_S = 3600
+AWAY_S = 2  # a longer gap between two looks means that we were not listening
 BLAME_S = 0.3  # a rank also raises when its peer dies, and then the peer is the one to name
 
 
@@ -46,7 +47,7 @@ class Ranks:
         self._heard: dict[int, float] = {}
         self._pulses = [Pulse(progress=0)] * config.ranks
         self._raised: tuple[float, str] | None = None  # when the first rank did, and what
-        self._advanced = time.monotonic()
+        self._advanced = self._looked = time.monotonic()
         self._silence_limit: float = START_SILENCE_S
         self._interrupted = threading.Event()
 
@@ -85,7 +86,7 @@ class Ranks:
         self._advanced, patience = time.monotonic(), patience or self.config.hang_timeout
         while not self._inbox[rank]:
             self.watch(wait_ms=100)
-            if not self._inbox[rank] and time.monotonic() - self._advanced > patience:
+            if not self._inbox[rank] and self._looked - self._advanced > patience:
                 stuck = [str(index) for index, pulse in enumerate(self._pulses) if not pulse.waiting]
                 raise RankError(f"rank {' or '.join(stuck) or rank} made no progress for {patience:g} s")
         reply, body = self._inbox[rank].pop(0)
@@ -109,8 +110,11 @@ class Ranks:
                 raise RankError(f"rank {rank} {describe_exit(code)}")
         if self._raised is not None and time.monotonic() - self._raised[0] > BLAME_S:
             raise RankError(self._raised[1])
+        before, self._looked = self._looked, time.monotonic()
+        if self._looked - before > AWAY_S:  # a paused machine paused its ranks too, so their time starts again
+            self._advanced, self._heard = self._looked, dict.fromkeys(self._heard, self._looked)
         for rank, heard in self._heard.items():
-            if time.monotonic() - heard > self._silence_limit:
+            if self._looked - heard > self._silence_limit:
                 raise RankError(f"rank {rank} has not answered for {self._silence_limit:g} s")
 
     def _take(self, sender: bytes, reply: Reply, body: memoryview) -> None:

@@ -3,6 +3,8 @@
 import os
 import resource
 import signal
+import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -72,6 +74,21 @@ def test_a_rank_killed_while_idle_fails_readiness_and_the_group_is_replaced(serv
     assert pixels(server) == server.pixels  # it waits for the new group
     assert server.ready() and all(map(is_gone, pids))
     assert server.metric("rank_restarts_total") == restarts + 1
+
+
+def test_a_pause_of_the_whole_machine_is_no_fault(server):
+    pids = server.rank_pids()
+    clip = submit(server, CLIP_FRAMES)
+    wait_running(server, clip)
+    for pid in (server.process.pid, *pids):
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(4.5)  # longer than the hang timeout
+    for pid in (server.process.pid, *pids):  # the front end wakes first, and has heard from nobody
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+        time.sleep(0.2)
+    assert download(server, clip) == server.clip
+    assert server.rank_pids() == pids
 
 
 @pytest.mark.parametrize(
