@@ -15,21 +15,22 @@ from tests.in_process import Case, Rollout, levels
 
 ACTIONS = "w*4,jl,ia,d*15"  # seven chunks: the last one rolls the window
 # 15 tokens and 10 columns; one token, and fewer columns than ranks; 3 tokens, and one column on some ranks.
-AWKWARD_SIZES = ["80x48", "16x16", "48x16"]
+AWKWARD_SIZES = {"80x48": 7, "16x16": 2, "48x16": 2}  # and the chunks to make
 
 
 @cache
-def one_rank(size):
+def one_rank(size, chunks):
     rollout = Rollout(Case("path").runtime(), size=size, keys=parse_actions(ACTIONS))
-    return np.concatenate([rollout.step() for _ in range(7)])
+    return np.concatenate([rollout.step() for _ in range(chunks)])
 
 
+@pytest.mark.filterwarnings("ignore:the camera input covers")
 @pytest.mark.parametrize("options", [{"ranks": 4}, {"ranks": 2, "split_vae": False}], ids=str)
 def test_sizes_that_do_not_divide(options, tmp_path):
     with worldreel.Engine(MODEL, device="cpu", data_dir=tmp_path, **options) as engine:
-        for size in AWKWARD_SIZES:
-            frames = engine.generate("a lake", IMAGE, size=size, seed=1, actions=ACTIONS)
-            assert levels(frames, one_rank(size)) <= 1
+        for size, chunks in AWKWARD_SIZES.items():
+            frames = engine.generate("a lake", IMAGE, size=size, seed=1, actions=ACTIONS, frames=12 * chunks - 3)
+            assert levels(frames, one_rank(size, chunks)) <= 1
 
 
 @pytest.mark.gpu

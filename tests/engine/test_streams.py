@@ -10,6 +10,7 @@ from engine.inputs.keys import parse_actions
 from tests.in_process import Case, Rollout
 
 FIRST = {"size": "48x32", "seed": 1, "keys": parse_actions("w*12,l*12")}
+CHUNKS = 7  # the last one rolls the window
 OTHERS = [
     FIRST | {"seed": 2, "prompt": "the old castle"},  # the same keys, so it shares the camera table
     {"size": "32x48", "seed": 3, "keys": parse_actions("w*24")},  # as many tokens, other rays
@@ -17,9 +18,9 @@ OTHERS = [
 ]
 
 
-def alone(runtime, fields, chunks=8):
+def alone(runtime, fields):
     rollout = Rollout(runtime, **fields)
-    frames = np.concatenate([rollout.step() for _ in range(chunks)])
+    frames = np.concatenate([rollout.step() for _ in range(CHUNKS)])
     runtime.close(0)
     return frames
 
@@ -34,7 +35,7 @@ def test_interleaved_streams_and_reused_slots_equal_fresh_ones(other, first_alon
     fresh = [first_alone, alone(Case("path").runtime(), other)]
     runtime = Case("path").runtime()
     rollouts = [Rollout(runtime, slot, **fields) for slot, fields in enumerate((FIRST, other))]
-    chunks = [[rollout.step() for rollout in rollouts] for _ in range(8)]
+    chunks = [[rollout.step() for rollout in rollouts] for _ in range(CHUNKS)]
     for slot in range(2):
         assert np.array_equal(np.concatenate([pair[slot] for pair in chunks]), fresh[slot])
         runtime.close(slot)
