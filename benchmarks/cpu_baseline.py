@@ -22,15 +22,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from engine.bench import workload
-from engine.camera import Rig, default_intrinsics
-from engine.checkpoints.find import find_model
-from engine.config import EngineConfig
-from engine.kernels import Kernels
-from engine.ranks.group import Group
-from engine.ranks.messages import Open, Step
-from engine.ranks.startup import load_runtime
-from engine.shapes import DitShape, Size
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.device.group import Group
+from worldreel.engine.inputs.camera import Rig, default_intrinsics
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.ranks.startup import load_runtime
+from worldreel.engine.shapes import DitShape, Size
+from worldreel.tools.bench import workload
 
 SHAPE = DitShape(heads=6, head_dim=128, layers=8, ffn_dim=2048, text_dim=32)
 SIZE = Size(192, 128)

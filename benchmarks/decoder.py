@@ -13,16 +13,16 @@ import torch
 from diffusers import AutoencoderKLWan
 from torch import Tensor
 
-from engine.buffers import Buffers
-from engine.checkpoints.find import find_model
-from engine.checkpoints.load import load_vae
-from engine.config import EngineConfig
-from engine.graphs import cuda_recorder
-from engine.ledger.flops import nominal
-from engine.ledger.peaks import device_peaks, mfu
-from engine.models.vae_layers import VaeState
-from engine.ranks.group import Group
-from engine.ranks.startup import choose_kernels, take_device
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.device.buffers import Buffers
+from worldreel.engine.device.graphs import cuda_recorder
+from worldreel.engine.device.group import Group
+from worldreel.engine.ledger.flops import nominal
+from worldreel.engine.ledger.peaks import device_peaks, mfu
+from worldreel.engine.models.vae_layers import VaeState
+from worldreel.engine.ranks.load import load_vae
+from worldreel.engine.ranks.startup import choose_kernels, take_device
 
 
 def median_ms(work: Callable[[], object], cuda: bool, repeats: int = 5) -> float:

@@ -18,8 +18,8 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from engine.checkpoints.files import open_checkpoint, remote  # noqa: F401 (imported before the baseline is taken)
-from engine.checkpoints.files.extract import extract
+from worldreel.engine.checkpoints.files import open_checkpoint, remote  # noqa: F401 (imported before the baseline is taken)
+from worldreel.tools.weights.extract import extract
 
 SIDE = 16384  # a float32 square of this side is 1 GiB
 CASES = [  # prefix, dtype, over HTTP

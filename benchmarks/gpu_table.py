@@ -21,11 +21,11 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.bench.local import LocalBench
-from engine.bench.receipt import WARM_UP, write_receipt
-from engine.config import DEFAULT_DATA_DIR, EngineConfig
-from engine.errors import GenerationError, InputError
-from engine.local import LocalEngine
+from worldreel.engine.config import DEFAULT_DATA_DIR, EngineConfig
+from worldreel.engine.driver.local import LocalEngine
+from worldreel.engine.errors import GenerationError, InputError
+from worldreel.tools.bench.local import LocalBench
+from worldreel.tools.bench.receipt import WARM_UP, write_receipt
 
 # Seconds, most wanted first; 570 in all. What a row leaves unused goes to the next.
 BUDGETS = {"exact": 135, "baseline": 90, "decoder": 35, "fast": 90, "fp8": 75, "small": 55, "four": 45, "four-fp8": 45}

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from engine.latents.options import Options
+from worldreel.tools.latents.options import Options
 
 TINY_VAE = Path(__file__).parents[1] / "tests" / "golden" / "checkpoint" / "vae"
 
@@ -37,8 +37,8 @@ def measure(options: Options) -> dict[str, Any]:
     """An encode's summary, and the rate of the VAE alone on pixels that are already on its device."""
     import torch
 
-    from engine.latents.autoencoder import Autoencoder, choose_device
-    from engine.latents.encode import encode
+    from worldreel.tools.latents.autoencoder import Autoencoder, choose_device
+    from worldreel.tools.latents.encode import encode
 
     start = time.perf_counter()
     cpu_times = []  # the first message comes as the run starts

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import psutil
 
-from engine.bench.local import LocalBench
-from engine.bench.receipt import stage_ms
-from engine.config import EngineConfig
-from engine.local import LocalEngine
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.driver.local import LocalEngine
+from worldreel.tools.bench.local import LocalBench
+from worldreel.tools.bench.receipt import stage_ms
 
 MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 1.10, 1.01
 

@@ -25,18 +25,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from engine.bench.receipt import RANK_STAGES
-from engine.bench.remote import stream_rows
-from engine.checkpoints.find import find_model
-from engine.config import EngineConfig
-from engine.ledger.rows import Run, complete_row, start_row
-from engine.ledger.store import Ledger
-from engine.ranks.messages import Decoded, Done, Ready, Work
-from engine.shapes import Size, parse_size
-from engine.timing import Stopwatch
-from server.admission import Admission
-from server.metrics import Metrics
-from server.video.live import make_encoder
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.device.timing import Stopwatch
+from worldreel.engine.ledger.rows import Run, complete_row, start_row
+from worldreel.engine.ledger.store import Ledger
+from worldreel.engine.link.messages import Decoded, Done, Ready, Work
+from worldreel.engine.shapes import Size, parse_size
+from worldreel.server.schedule.admission import Admission
+from worldreel.server.schedule.metrics import Metrics
+from worldreel.server.video.live import make_encoder
+from worldreel.tools.bench.receipt import RANK_STAGES
+from worldreel.tools.bench.remote import stream_rows
 
 CHUNK_MS = 375  # the fastest goal: 32 fps
 MOST_LEDGER_SHARE, MOST_SERVING_MS = 0.005, 30

@@ -15,15 +15,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from engine.bench import workload
-from engine.camera import Rig, default_intrinsics
-from engine.checkpoints.find import find_model
-from engine.config import DEFAULT_DATA_DIR, EngineConfig
-from engine.graphs import Work, cuda_recorder
-from engine.ranks.group import Group
-from engine.ranks.messages import Open, Step
-from engine.ranks.startup import choose_kernels, load_runtime, take_device
-from engine.warmup import warm_up
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import DEFAULT_DATA_DIR, EngineConfig
+from worldreel.engine.device.graphs import Work, cuda_recorder
+from worldreel.engine.device.group import Group
+from worldreel.engine.inputs.camera import Rig, default_intrinsics
+from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.ranks.startup import choose_kernels, load_runtime, take_device
+from worldreel.engine.ranks.warmup import warm_up
+from worldreel.tools.bench import workload
 
 NVLINK_BYTES_PER_S = 450e9  # the data sheet's 900 GB/s counts both directions; NCCL reaches less
 LATENCY_S = 10e-6  # an assumption, for one NCCL call inside a graph

@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from engine.errors import InputError, first_problem
-from engine.shapes import Size, parse_size
+from worldreel.engine.errors import InputError, first_problem
+from worldreel.engine.shapes import Size, parse_size
 
 DEFAULT_DATA_DIR = Path("~/.local/share/worldreel")
 

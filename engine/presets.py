@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from engine.errors import InputError
+from worldreel.engine.errors import InputError
 
 # The image fades from the VAE encoder's history: its output is constant from this many latent frames on.
 CONDITION_FRAMES = 30

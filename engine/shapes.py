@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engine.errors import InputError
+from worldreel.engine.errors import InputError
 
 TEXT_ROWS = 512
 LATENT_CHANNELS = 16

@@ -11,12 +11,12 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import FileResponse, Response
 from starlette.staticfiles import StaticFiles
 
-from engine.errors import InputError
-from server.config import listed
-from server.errors import Refusal, as_refusal
-from server.gate import Gate
-from server.routes import realtime, sglang, status, videos
-from server.service import Service
+from worldreel.engine.errors import InputError
+from worldreel.server.config import listed
+from worldreel.server.errors import Refusal, as_refusal
+from worldreel.server.routes import realtime, sglang, status, videos
+from worldreel.server.service import Service
+from worldreel.server.web.gate import Gate
 
 PLAYER = Path(__file__).parent / "player"
 PLAYER_POLICY = (

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from engine.config import EngineConfig
+from worldreel.engine.config import EngineConfig
 
 
 class ServerConfig(EngineConfig):

@@ -4,7 +4,7 @@ import logging
 
 from starlette.responses import JSONResponse
 
-from engine.errors import GenerationError, InputError, RankError
+from worldreel.engine.errors import GenerationError, InputError, RankError
 
 log = logging.getLogger("worldreel.server")
 

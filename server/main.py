@@ -6,13 +6,13 @@ import signal
 import socket
 from contextlib import closing
 
-from engine.checkpoints.find import find_model
-from engine.errors import InputError
-from server.app import make_app
-from server.config import ServerConfig
-from server.gate import is_loopback, request_id
-from server.service import Service
-from server.web import WebServer, listen
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.errors import InputError
+from worldreel.server.app import make_app
+from worldreel.server.config import ServerConfig
+from worldreel.server.service import Service
+from worldreel.server.web.gate import is_loopback, request_id
+from worldreel.server.web.listener import WebServer, listen
 
 log = logging.getLogger("worldreel.server")
 

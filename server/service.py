@@ -8,16 +8,16 @@ from collections.abc import Callable
 
 from starlette.requests import HTTPConnection
 
-from engine.checkpoints.spec import ModelSpec
-from engine.errors import InputError
-from engine.ledger.store import Ledger
-from server.clips.jobs import Clips
-from server.config import ServerConfig
-from server.gate import Tickets
-from server.intake import Intake
-from server.live.registry import Registry
-from server.memory import release_memory
-from server.scheduler import Scheduler
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.errors import InputError
+from worldreel.engine.ledger.store import Ledger
+from worldreel.server.clips.jobs import Clips
+from worldreel.server.config import ServerConfig
+from worldreel.server.intake.arrivals import Intake
+from worldreel.server.live.registry import Registry
+from worldreel.server.memory import release_memory
+from worldreel.server.schedule.scheduler import Scheduler
+from worldreel.server.web.gate import Tickets
 
 log = logging.getLogger("worldreel.server")
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from engine.checkpoints.find import find_model
-from engine.config import EngineConfig
-from engine.controls import Controls, Event
-from engine.inputs.image import read_image
-from engine.inputs.trajectory import load_trajectory
-from engine.kernels import Kernels
-from engine.models.dit import from_patches
-from engine.ranks.group import Group
-from engine.ranks.messages import Open, Step
-from engine.ranks.startup import load_runtime
-from engine.request import make_request
 from tests.harness import GOLDEN, IMAGE, MODEL
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.device.group import Group
+from worldreel.engine.inputs.controls import Controls, Event
+from worldreel.engine.inputs.image import read_image
+from worldreel.engine.inputs.request import make_request
+from worldreel.engine.inputs.trajectory import load_trajectory
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.models.dit import from_patches
+from worldreel.engine.ranks.startup import load_runtime
 
 CONFIG = EngineConfig(model=str(MODEL))
 

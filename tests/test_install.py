@@ -21,7 +21,7 @@ def test_a_wheel_generates_and_serves_outside_the_checkout(tmp_path):
     source, venv = tmp_path / "source", tmp_path / "venv"
     for name in run("git", "ls-files", ":!tests", ":!docs", cwd=ROOT).splitlines():
         (source / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, source / name)
+        shutil.copy(ROOT / name, source / name, follow_symlinks=False)
     run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, source)
     shutil.rmtree(source)
     run(sys.executable, "-m", "venv", "--without-pip", venv)
@@ -30,7 +30,7 @@ def test_a_wheel_generates_and_serves_outside_the_checkout(tmp_path):
     # Borrow the dependencies. A folder added this way does not bring in its own editable installs.
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    assert str(venv) in run(venv / "bin/python", "-c", "import engine; print(engine.__file__)", cwd=tmp_path)
+    assert str(venv) in run(venv / "bin/python", "-c", "import worldreel.engine as e; print(e.__file__)", cwd=tmp_path)
 
     command = venv / "bin/worldreel"
     run(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from engine.errors import InputError
+from worldreel.engine.errors import InputError
 
 
 def main(

@@ -10,11 +10,11 @@ import torch
 import typer
 from torch import Tensor
 
-from engine.kernels import Kernels
-from engine.kernels.fp8 import FP8
 from training import flow, world
 from training.media import contact_sheet
 from training.playback import FP32, Player, Trial
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.kernels.fp8 import FP8
 
 FIRST_SEED = 1_000_000  # training draws every scene from one generator with a small seed
 MINUTE = 81  # chunks: 969 frames

@@ -9,10 +9,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from engine.models.dit import Dit
 from training import prompts, vae, walks, world
 from training.dit import LATENT_SCALE, PRESET, SHAPE, StreamingDit
 from training.streams import SIZE
+from worldreel.engine.models.dit import Dit
 
 PROMPT = "a walk through the hills"  # names no look, so a stream keeps the look of its start image
 START_SEEDS = {"noon": 11, "sunset": 12, "night": 13, "snow": 14}

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from engine.errors import InputError
 from training.optimizer import Optimizer, has_bf16
+from worldreel.engine.errors import InputError
 
 VERSION = 1
 WARMUP_STEPS = 5  # after the compiling step; left out of the percentiles

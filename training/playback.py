@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.camera import Rig, default_intrinsics
-from engine.checkpoints.find import find_model
-from engine.checkpoints.load import load_dit, load_umt5, load_vae
-from engine.config import EngineConfig
-from engine.kernels import Kernels
-from engine.ranks.group import Group
-from engine.ranks.messages import Open, Step
-from engine.runtime import Runtime
 from training import walks, world
 from training.dit import CHUNK
 from training.export import PROMPT, to_pixels
 from training.streams import SIZE
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.device.group import Group
+from worldreel.engine.inputs.camera import Rig, default_intrinsics
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.ranks.load import load_dit, load_umt5, load_vae
+from worldreel.engine.ranks.runtime import Runtime
 
 FP32 = Kernels()
 

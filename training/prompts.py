@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor
 
-from engine.shapes import TEXT_ROWS
+from worldreel.engine.shapes import TEXT_ROWS
 
 WORDS = {
     "noon": ["noon", "day", "midday", "daylight", "sunny", "summer"],

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.camera import default_intrinsics
-from engine.models.dit import to_patches
-from engine.models.rays import pixel_directions
-from engine.models.rope import rope_table
-from engine.shapes import PATCH_VALUES, Size
 from training import latents, walks, world
 from training.dit import CHUNK, LATENT_SCALE, PRESET, SHAPE
 from training.noise import add_noise, blur_look
+from worldreel.engine.inputs.camera import default_intrinsics
+from worldreel.engine.models.dit import to_patches
+from worldreel.engine.models.rays import pixel_directions
+from worldreel.engine.models.rope import rope_table
+from worldreel.engine.shapes import PATCH_VALUES, Size
 
 BATCH, GROUPS = 16, 8
 SIZE = Size(world.WIDTH, world.HEIGHT)

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from engine.errors import GenerationError, InputError
 from worldreel.api import Chunk, Engine
+from worldreel.engine.errors import GenerationError, InputError
 
 if TYPE_CHECKING:
     from worldreel.client import Client, Clip

@@ -10,16 +10,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from engine import controls
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.inputs.keys import held_keys
-from engine.inputs.trajectory import load_trajectory
-from engine.ledger.report import steady_report
-from engine.local import LocalEngine
-from engine.request import check_prompt, make_request
-from engine.session import Session
 from worldreel.arguments import Actions, ImageLike, action_list, image_array
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.driver.local import LocalEngine
+from worldreel.engine.driver.session import Session
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs import controls
+from worldreel.engine.inputs.keys import held_keys
+from worldreel.engine.inputs.request import check_prompt, make_request
+from worldreel.engine.inputs.trajectory import load_trajectory
+from worldreel.engine.ledger.report import steady_report
 
 
 @dataclass(frozen=True)

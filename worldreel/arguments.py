@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from engine.errors import InputError
-from engine.inputs.image import MAX_IMAGE_BYTES, read_image
-from engine.inputs.keys import held_keys, parse_actions
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.image import MAX_IMAGE_BYTES, read_image
+from worldreel.engine.inputs.keys import held_keys, parse_actions
 
 ImageLike = str | PathLike | bytes | np.ndarray | Image.Image
 Actions = str | Sequence[str]

@@ -5,8 +5,8 @@ import sys
 
 import typer
 
-from engine.errors import GenerationError, InputError
 from worldreel.commands import bench, doctor, generate, latents, ledger, rank, serve, weights
+from worldreel.engine.errors import GenerationError, InputError
 
 app = typer.Typer(
     help="Stream generated video in real time.",

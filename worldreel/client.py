@@ -14,12 +14,12 @@ from typing import Any, Self
 import httpx
 import numpy as np
 
-from engine.errors import GenerationError, InputError
-from engine.inputs.trajectory import load_trajectory
-from engine.request import DEFAULT_FPS, check_prompt
-from engine.shapes import parse_size
 from worldreel.arguments import Actions, ImageLike, action_list, image_bytes
 from worldreel.client_stream import Stream, as_exception
+from worldreel.engine.errors import GenerationError, InputError
+from worldreel.engine.inputs.request import DEFAULT_FPS, check_prompt
+from worldreel.engine.inputs.trajectory import load_trajectory
+from worldreel.engine.shapes import parse_size
 
 POLL_S = 0.25
 OUTAGE_S = 60  # a clip outlives a restart of its server, so waiting for one is worth it

@@ -10,11 +10,11 @@ import numpy as np
 from websockets.exceptions import ConnectionClosed, InvalidHandshake
 from websockets.sync.client import connect
 
-from engine.errors import GenerationError, InputError
-from engine.inputs.keys import held_keys
-from engine.request import check_prompt
-from engine.shapes import parse_size
 from worldreel.api import Chunk
+from worldreel.engine.errors import GenerationError, InputError
+from worldreel.engine.inputs.keys import held_keys
+from worldreel.engine.inputs.request import check_prompt
+from worldreel.engine.shapes import parse_size
 
 INPUT_CODES = {"invalid_request", "interaction_failed", "too_large", "invalid_api_key"}
 

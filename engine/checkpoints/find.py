@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from engine import presets
-from engine.checkpoints import layouts, names, published, sizes
-from engine.checkpoints.layouts import Base, Part
-from engine.checkpoints.published import Published
-from engine.checkpoints.repository import Folder, open_repository
-from engine.checkpoints.spec import ModelFiles, ModelSpec
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.presets import Preset
-from engine.shapes import DIT_SHAPES, UMT5_XXL, DitShape, VaeShape, parse_size
+from worldreel.engine import presets
+from worldreel.engine.checkpoints import layouts, names, published, sizes
+from worldreel.engine.checkpoints.layouts import Base, Part
+from worldreel.engine.checkpoints.published import Published
+from worldreel.engine.checkpoints.repository import Folder, open_repository
+from worldreel.engine.checkpoints.spec import ModelFiles, ModelSpec
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.errors import InputError
+from worldreel.engine.presets import Preset
+from worldreel.engine.shapes import DIT_SHAPES, UMT5_XXL, DitShape, VaeShape, parse_size
 
 DEMO = Path(__file__).parents[1] / "demo"
 

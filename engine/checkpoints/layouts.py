@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.checkpoints.files import Checkpoint
-from engine.checkpoints.published import PUBLISHED
-from engine.checkpoints.repository import Folder
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files import Checkpoint
+from worldreel.engine.checkpoints.published import PUBLISHED
+from worldreel.engine.checkpoints.repository import Folder
+from worldreel.engine.errors import InputError
 
 ORIGINAL_VAE = "Wan2.1_VAE.pth"
 ORIGINAL_UMT5 = "models_t5_umt5-xxl-enc-bf16.pth"

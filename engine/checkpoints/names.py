@@ -4,8 +4,8 @@ transformers' for UMT5. Names that are already ours pass through."""
 import re
 from collections.abc import Callable
 
-from engine.checkpoints.files import Checkpoint, StoredTensor
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files import Checkpoint, StoredTensor
+from worldreel.engine.errors import InputError
 
 Tensors = dict[str, StoredTensor]
 

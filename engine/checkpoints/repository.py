@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from engine.checkpoints.files import Checkpoint
-from engine.checkpoints.files.checkpoint import open_together
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files import Checkpoint
+from worldreel.engine.checkpoints.files.checkpoint import open_together
+from worldreel.engine.errors import InputError
 
 
 class Folder:

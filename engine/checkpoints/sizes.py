@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from engine.checkpoints.names import Tensors
-from engine.errors import InputError
-from engine.shapes import DIT_SHAPES, LATENT_CHANNELS, DitShape, Umt5Shape, VaeShape
+from worldreel.engine.checkpoints.names import Tensors
+from worldreel.engine.errors import InputError
+from worldreel.engine.shapes import DIT_SHAPES, LATENT_CHANNELS, DitShape, Umt5Shape, VaeShape
 
 WAN_HEAD_DIM = 128
 ORIGINAL_KEYS = {"num_heads": "num_attention_heads", "in_dim": "in_channels", "out_dim": "out_channels"}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.presets import Preset
-from engine.shapes import DitShape, Size, Umt5Shape, VaeShape
+from worldreel.engine.presets import Preset
+from worldreel.engine.shapes import DitShape, Size, Umt5Shape, VaeShape
 
 
 @dataclass(frozen=True)

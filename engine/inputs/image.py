@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms
 from pillow_heif import register_heif_opener
 
-from engine.errors import InputError
+from worldreel.engine.errors import InputError
 
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 120_000_000

@@ -8,7 +8,7 @@ import re
 import reprlib
 import unicodedata
 
-from engine.errors import InputError
+from worldreel.engine.errors import InputError
 
 KEYS = "wasdijkl"
 MAX_SCRIPT_FRAMES = 100_000

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import ArrayLike
 
-from engine.errors import InputError
+from worldreel.engine.errors import InputError
 
 MAX_CAMERA_BYTES = 16 * 2**20  # for each file
 MAX_POSES = 131_072

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.kernels import reference
+from worldreel.engine.kernels import reference
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.kernels import Kernels, reference
-from engine.kernels.fp8 import FP8
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.errors import InputError
+from worldreel.engine.kernels import Kernels, reference
+from worldreel.engine.kernels.fp8 import FP8
 
 AttentionKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 FLASH_MODULES = {"flash3": ("flash_attn_interface", "fa3_fwd_interface"), "flash2": ("flash_attn",)}
@@ -43,7 +43,7 @@ def attention_kernels(capability: tuple[int, int]) -> dict[str, Callable[[], Att
 
 
 def cuda_kernels(config: EngineConfig, capability: tuple[int, int]) -> Kernels:
-    from engine.kernels import triton_ops
+    from worldreel.engine.kernels import triton_ops
 
     fast = config.precision == "fast"
     if capability < (8, 0):

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from engine.checkpoints.spec import ModelSpec
-from engine.ledger.vae_layout import POST_QUANT, Conv, decoder_convs, encoder_convs
-from engine.ranks.messages import Work
-from engine.shapes import PATCH_VALUES, RAY_VALUES, TEXT_ROWS, Size, VaeShape, tokens_per_rank, vae_columns
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.ledger.vae_layout import POST_QUANT, Conv, decoder_convs, encoder_convs
+from worldreel.engine.link.messages import Work
+from worldreel.engine.shapes import PATCH_VALUES, RAY_VALUES, TEXT_ROWS, Size, VaeShape, tokens_per_rank, vae_columns
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from engine.checkpoints.spec import ModelSpec
-from engine.config import EngineConfig
-from engine.ledger.vae_layout import decoder_convs, encoder_convs
-from engine.shapes import RAY_VALUES, TEXT_ROWS, Size, tokens_per_rank, vae_columns
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.ledger.vae_layout import decoder_convs, encoder_convs
+from worldreel.engine.shapes import RAY_VALUES, TEXT_ROWS, Size, tokens_per_rank, vae_columns
 
 
 @dataclass(frozen=True)

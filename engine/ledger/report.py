@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from engine.checkpoints.spec import ModelSpec
-from engine.config import EngineConfig
-from engine.ledger import flops
-from engine.ledger.memory import plan_memory
-from engine.ledger.peaks import mfu
-from engine.ranks.messages import Work
-from engine.shapes import TEXT_ROWS, Size, parse_size
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.ledger import flops
+from worldreel.engine.ledger.memory import plan_memory
+from worldreel.engine.ledger.peaks import mfu
+from worldreel.engine.link.messages import Work
+from worldreel.engine.shapes import TEXT_ROWS, Size, parse_size
 
 VERSION = 1
 TOTAL = "flops_per_chunk_all_ranks"

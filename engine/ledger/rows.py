@@ -6,12 +6,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.checkpoints.spec import ModelSpec
-from engine.config import EngineConfig
-from engine.ledger import flops
-from engine.ledger.peaks import device_peaks, mfu
-from engine.ranks.messages import Decoded, Done, Ready, Work
-from engine.shapes import Size
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.ledger import flops
+from worldreel.engine.ledger.peaks import device_peaks, mfu
+from worldreel.engine.link.messages import Decoded, Done, Ready, Work
+from worldreel.engine.shapes import Size
 
 
 @dataclass

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from engine.database import open_database
-from engine.ledger.rows import Row, Run
+from worldreel.engine.ledger.database import open_database
+from worldreel.engine.ledger.rows import Row, Run
 
 log = logging.getLogger("worldreel.ledger")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from engine.shapes import LATENT_CHANNELS, VaeShape
+from worldreel.engine.shapes import LATENT_CHANNELS, VaeShape
 
 
 class Conv(NamedTuple):

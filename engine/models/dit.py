@@ -1,6 +1,6 @@
 """The causal video DiT, under its published tensor names.
 
-Self-attention itself is not here: it needs a stream's KV window and the other ranks, so `engine.forward` runs it
+Self-attention itself is not here: it needs a stream's KV window and the other ranks, so `ranks.forward` runs it
 between a block's two halves. Tokens are [..., tokens, dim]. The residual stream and all norms are fp32, whatever
 the type of the matmuls.
 """
@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from engine.models.rope import rotate
-from engine.shapes import LATENT_CHANNELS, PATCH_VALUES, RAY_VALUES, DitShape
+from worldreel.engine.models.rope import rotate
+from worldreel.engine.shapes import LATENT_CHANNELS, PATCH_VALUES, RAY_VALUES, DitShape
 
 
 def to_patches(latent: Tensor) -> Tensor:

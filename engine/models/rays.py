@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine.shapes import Size
+from worldreel.engine.shapes import Size
 
 
 def pixel_directions(size: Size, intrinsics: Sequence[float]) -> Tensor:

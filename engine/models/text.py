@@ -6,7 +6,7 @@ from pathlib import Path
 import ftfy
 from tokenizers import Tokenizer
 
-from engine.shapes import TEXT_ROWS
+from worldreel.engine.shapes import TEXT_ROWS
 
 END_OF_TEXT = 1
 

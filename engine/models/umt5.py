@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from engine.shapes import Umt5Shape
+from worldreel.engine.shapes import Umt5Shape
 
 
 def distance_buckets(shape: Umt5Shape, length: int, device: torch.device) -> Tensor:

@@ -3,8 +3,17 @@
 import torch
 from torch import Tensor, nn
 
-from engine.models.vae_layers import CausalConv, Downsample, Middle, Norm, Residual, Upsample, VaeState, conv3d
-from engine.shapes import LATENT_CHANNELS, VaeShape
+from worldreel.engine.models.vae_layers import (
+    CausalConv,
+    Downsample,
+    Middle,
+    Norm,
+    Residual,
+    Upsample,
+    VaeState,
+    conv3d,
+)
+from worldreel.engine.shapes import LATENT_CHANNELS, VaeShape
 
 
 class Encoder(nn.Module):

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from engine.buffers import Buffers
-from engine.kernels import Kernels
-from engine.kernels.reference import channel_norm, convolve
-from engine.ranks.group import Group
+from worldreel.engine.device.buffers import Buffers
+from worldreel.engine.device.group import Group
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.kernels.reference import channel_norm, convolve
 
 
 @dataclass(frozen=True)

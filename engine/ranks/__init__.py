@@ -1,1 +1,1 @@
-"""Rank processes: their collectives, command loop and supervisor."""
+"""What runs in a rank's process: start-up, the command loop and the stages of a chunk."""

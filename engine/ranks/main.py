@@ -12,10 +12,10 @@ from contextlib import suppress
 
 import zmq
 
-from engine.errors import InputError
-from engine.ranks.channel import dealer
-from engine.ranks.messages import Failed, Hello, Pulse
-from engine.ranks.process import SECRET_VARIABLE
+from worldreel.engine.errors import InputError
+from worldreel.engine.link.channel import dealer
+from worldreel.engine.link.messages import Failed, Hello, Pulse
+from worldreel.engine.link.process import SECRET_VARIABLE
 
 PULSE_S = 0.5
 
@@ -65,7 +65,7 @@ def main() -> None:
     heart.start()
     commands.send_string(Hello(ranks=int(os.environ["WORLD_SIZE"])).model_dump_json())
     try:
-        from engine.ranks.worker import serve
+        from worldreel.engine.ranks.worker import serve
 
         serve(commands, progress.tick)
     except InputError as error:

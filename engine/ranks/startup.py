@@ -11,19 +11,19 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from engine.checkpoints.find import find_model
-from engine.checkpoints.load import load_dit, load_umt5, load_vae
-from engine.checkpoints.spec import ModelSpec
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.graphs import cuda_recorder
-from engine.kernels import Kernels
-from engine.kernels.cuda import cuda_kernels
-from engine.ledger.memory import MemoryPlan, plan_memory
-from engine.ranks.group import Group
-from engine.ranks.messages import Load, Ready
-from engine.runtime import Runtime
-from engine.warmup import warm_up
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.device.graphs import cuda_recorder
+from worldreel.engine.device.group import Group
+from worldreel.engine.errors import InputError
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.kernels.cuda import cuda_kernels
+from worldreel.engine.ledger.memory import MemoryPlan, plan_memory
+from worldreel.engine.link.messages import Load, Ready
+from worldreel.engine.ranks.load import load_dit, load_umt5, load_vae
+from worldreel.engine.ranks.runtime import Runtime
+from worldreel.engine.ranks.warmup import warm_up
 
 MOST_DEFAULT_SLOTS = 4  # streams share the ranks' time, so more slots mostly mean slower streams
 

@@ -9,8 +9,8 @@ import torch
 import zmq
 from torch import Tensor
 
-from engine.ranks.messages import COMMANDS, Close, Decoded, Done, Load, Open, Profile, Reply, Step
-from engine.ranks.startup import start_runtime
+from worldreel.engine.link.messages import COMMANDS, Close, Decoded, Done, Load, Open, Profile, Reply, Step
+from worldreel.engine.ranks.startup import start_runtime
 
 
 def memory_use(device: torch.device) -> dict[str, int]:

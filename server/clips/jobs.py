@@ -12,17 +12,17 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from engine.errors import InputError, RankError
-from engine.request import Request
-from engine.session import Session
-from server.admission import Place
-from server.clips.render import render
-from server.clips.store import Job, JobStore
-from server.errors import Refusal, as_refusal
-from server.gate import request_id
-from server.scheduler import Scheduler
-from server.turns import Seat
-from server.video.mp4 import PARTIAL_SUFFIX
+from worldreel.engine.driver.session import Session
+from worldreel.engine.errors import InputError, RankError
+from worldreel.engine.inputs.request import Request
+from worldreel.server.clips.render import render
+from worldreel.server.clips.store import Job, JobStore
+from worldreel.server.errors import Refusal, as_refusal
+from worldreel.server.schedule.admission import Place
+from worldreel.server.schedule.scheduler import Scheduler
+from worldreel.server.schedule.turns import Seat
+from worldreel.server.video.mp4 import PARTIAL_SUFFIX
+from worldreel.server.web.gate import request_id
 
 log = logging.getLogger("worldreel.clips")
 T = TypeVar("T")

@@ -5,13 +5,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from engine.ledger.report import STAGES
-from engine.ledger.rows import Row
-from engine.session import Chunk
-from server.clips.store import Job
-from server.scheduler import Scheduler
-from server.turns import Seat
-from server.video.mp4 import Mp4Writer
+from worldreel.engine.driver.session import Chunk
+from worldreel.engine.ledger.report import STAGES
+from worldreel.engine.ledger.rows import Row
+from worldreel.server.clips.store import Job
+from worldreel.server.schedule.scheduler import Scheduler
+from worldreel.server.schedule.turns import Seat
+from worldreel.server.video.mp4 import Mp4Writer
 
 
 async def render(job: Job, seat: Seat, scheduler: Scheduler, path: Path) -> None:

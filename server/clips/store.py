@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from engine.database import open_database
-from engine.inputs.trajectory import Trajectory
-from engine.request import Request
-from engine.shapes import parse_size
+from worldreel.engine.inputs.request import Request
+from worldreel.engine.inputs.trajectory import Trajectory
+from worldreel.engine.ledger.database import open_database
+from worldreel.engine.shapes import parse_size
 
 MIGRATIONS = [
     """

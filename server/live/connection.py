@@ -8,9 +8,9 @@ from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from engine.session import Chunk
-from server.errors import Refusal
-from server.video.live import Encoder, Payload
+from worldreel.engine.driver.session import Chunk
+from worldreel.server.errors import Refusal
+from worldreel.server.video.live import Encoder, Payload
 
 START_S = 10
 MAX_CONTROL_LENGTH = 128 * 1024

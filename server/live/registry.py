@@ -5,9 +5,9 @@ import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from server.errors import Refusal, shutting_down
-from server.live.connection import Connection
-from server.live.stream import LiveStream
+from worldreel.server.errors import Refusal, shutting_down
+from worldreel.server.live.connection import Connection
+from worldreel.server.live.stream import LiveStream
 
 MAX_ENDED = 8  # ended streams hold frames but no slot, so they need a bound of their own
 MAX_ENDED_RESUMES = 3  # or a client could keep those frames here for ever

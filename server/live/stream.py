@@ -6,15 +6,15 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from engine.controls import Event
-from engine.errors import InputError
-from engine.ledger.rows import Row
-from engine.session import Chunk, Session
-from server.errors import Refusal, as_refusal
-from server.live.connection import Connection
-from server.live.pacing import Pacer
-from server.scheduler import Scheduler
-from server.turns import Seat
+from worldreel.engine.driver.session import Chunk, Session
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.controls import Event
+from worldreel.engine.ledger.rows import Row
+from worldreel.server.errors import Refusal, as_refusal
+from worldreel.server.live.connection import Connection
+from worldreel.server.live.pacing import Pacer
+from worldreel.server.schedule.scheduler import Scheduler
+from worldreel.server.schedule.turns import Seat
 
 log = logging.getLogger("worldreel.live")
 

@@ -9,18 +9,18 @@ from typing import Any
 
 from fastapi import APIRouter, WebSocket
 
-from engine.errors import InputError
-from engine.session import Session
-from server.errors import Refusal, as_refusal
-from server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
-from server.live.messages import InteractionMessage, Playback, Resume, Start
-from server.live.pacing import Pacer
-from server.live.registry import Entry
-from server.live.stream import LiveStream
-from server.routes.realtime_replies import error_text, metadata_text, start_text, text
-from server.service import Service, service_of
-from server.unpack import parse_json
-from server.video.live import make_encoder
+from worldreel.engine.driver.session import Session
+from worldreel.engine.errors import InputError
+from worldreel.server.errors import Refusal, as_refusal
+from worldreel.server.intake.unpack import parse_json
+from worldreel.server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
+from worldreel.server.live.pacing import Pacer
+from worldreel.server.live.registry import Entry
+from worldreel.server.live.stream import LiveStream
+from worldreel.server.routes.realtime_messages import InteractionMessage, Playback, Resume, Start
+from worldreel.server.routes.realtime_replies import error_text, metadata_text, start_text, text
+from worldreel.server.service import Service, service_of
+from worldreel.server.video.live import make_encoder
 
 router = APIRouter()
 

@@ -4,13 +4,13 @@ import json
 from itertools import pairwise
 from typing import Any
 
-from engine.ledger.report import STAGES, TOTAL
-from engine.ledger.rows import utilisation
-from engine.session import Chunk
-from server.errors import Refusal
-from server.gate import request_id
-from server.live.stream import LiveStream
-from server.video.live import Payload
+from worldreel.engine.driver.session import Chunk
+from worldreel.engine.ledger.report import STAGES, TOTAL
+from worldreel.engine.ledger.rows import utilisation
+from worldreel.server.errors import Refusal
+from worldreel.server.live.stream import LiveStream
+from worldreel.server.video.live import Payload
+from worldreel.server.web.gate import request_id
 
 EXTENSIONS = ["ledger", "streaming_pacing", "resume", "endless", "keys", "prompt", "jpeg", "raw", "queue"]
 ROW_FIELDS = ("first_frame", "frames", "kv_length", "steady", "precision", "decoder", "deadline_slack_ms", "decoded_s")

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from fastapi import APIRouter, WebSocket
 
-from engine.camera import Rig
-from engine.controls import Event, Move, key_script
-from engine.errors import InputError
-from engine.request import check_prompt
-from engine.session import Chunk, Session
-from server.errors import Refusal, as_refusal
-from server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
-from server.live.pacing import Pacer
-from server.live.stream import LiveStream
-from server.routes import sglang_messages as wire
-from server.service import Service, service_of
+from worldreel.engine.driver.session import Chunk, Session
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.camera import Rig
+from worldreel.engine.inputs.controls import Event, Move, key_script
+from worldreel.engine.inputs.request import check_prompt
+from worldreel.server.errors import Refusal, as_refusal
+from worldreel.server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
+from worldreel.server.live.pacing import Pacer
+from worldreel.server.live.stream import LiveStream
+from worldreel.server.routes import sglang_messages as wire
+from worldreel.server.service import Service, service_of
 
 router = APIRouter()
 

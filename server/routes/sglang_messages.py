@@ -12,16 +12,16 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from engine.checkpoints.spec import ModelSpec
-from engine.errors import InputError
-from engine.inputs.keys import KEYS
-from engine.session import Chunk
-from engine.shapes import Size, video_frames
-from server.errors import Refusal
-from server.params import Integer, Message, VideoParams
-from server.unpack import parse_msgpack
-from server.video.frames import POOL
-from server.video.live import Payload, make_encoder
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.driver.session import Chunk
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.keys import KEYS
+from worldreel.engine.shapes import Size, video_frames
+from worldreel.server.errors import Refusal
+from worldreel.server.intake.params import Integer, Message, VideoParams
+from worldreel.server.intake.unpack import parse_msgpack
+from worldreel.server.video.frames import POOL
+from worldreel.server.video.live import Payload, make_encoder
 
 MAX_INTEGER = 2**32 - 1
 INLINE_BYTES = 2**16  # a payload of this size or more is a message of its own

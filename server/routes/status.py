@@ -6,11 +6,11 @@ from fastapi import APIRouter, Query, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.responses import FileResponse, JSONResponse, Response
 
-from engine.ledger.report import steady_report
-from engine.shapes import parse_size
-from server.errors import Refusal
-from server.gate import TICKET_S
-from server.service import service_of
+from worldreel.engine.ledger.report import steady_report
+from worldreel.engine.shapes import parse_size
+from worldreel.server.errors import Refusal
+from worldreel.server.service import service_of
+from worldreel.server.web.gate import TICKET_S
 
 router = APIRouter()
 

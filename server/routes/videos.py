@@ -9,13 +9,13 @@ from fastapi import APIRouter, Query, Request
 from starlette.responses import FileResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from engine.errors import InputError
-from server.clips.jobs import Clips
-from server.clips.store import Job
-from server.errors import Refusal, shutting_down
-from server.forms import read_body
-from server.params import VideoParams
-from server.service import service_of
+from worldreel.engine.errors import InputError
+from worldreel.server.clips.jobs import Clips
+from worldreel.server.clips.store import Job
+from worldreel.server.errors import Refusal, shutting_down
+from worldreel.server.intake.forms import read_body
+from worldreel.server.intake.params import VideoParams
+from worldreel.server.service import service_of
 
 router = APIRouter(prefix="/v1/videos")
 

@@ -2,7 +2,7 @@
 
 from struct import pack
 
-from server.video.h264 import BT709
+from worldreel.server.video.h264 import BT709
 
 _TRACK = 1
 _FRAME_TICKS = 1000  # the time scale is fps * 1000, so every rate is exact

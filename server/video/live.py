@@ -7,8 +7,8 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image
 
-from engine.errors import InputError
-from server.video.frames import POOL, Encoder, Payload, check_frames
+from worldreel.engine.errors import InputError
+from worldreel.server.video.frames import POOL, Encoder, Payload, check_frames
 
 __all__ = ["FORMATS", "Encoder", "Payload", "make_encoder"]
 
@@ -29,7 +29,7 @@ def make_encoder(
     if format == "raw":
         return RawEncoder(width, height)
 
-    from server.video.m4s import M4sEncoder  # the only format that needs PyAV
+    from worldreel.server.video.m4s import M4sEncoder  # the only format that needs PyAV
 
     return M4sEncoder(width, height, fps, first_frame)
 

@@ -8,8 +8,8 @@ import av
 import numpy as np
 from av.codec.context import Flags
 
-from server.video import boxes, h264
-from server.video.frames import CORES, POOL, Payload, check_frames
+from worldreel.server.video import boxes, h264
+from worldreel.server.video.frames import CORES, POOL, Payload, check_frames
 
 _KEY_FRAME_SECONDS = 2  # a browser can free played video only up to a key frame
 _SPS, _PPS = 7, 8

@@ -12,8 +12,8 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
-from server.video import h264
-from server.video.frames import CORES, check_frames
+from worldreel.server.video import h264
+from worldreel.server.video.frames import CORES, check_frames
 
 PARTIAL_SUFFIX = ".mp4.part"  # only a killed process leaves such a file behind
 

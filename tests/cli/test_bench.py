@@ -12,10 +12,10 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from engine.bench.receipt import figures
-from engine.errors import GenerationError, InputError
-from engine.ledger.plot import STAGE_COLOURS
 from worldreel.cli import app
+from worldreel.engine.errors import GenerationError, InputError
+from worldreel.tools.bench.receipt import figures
+from worldreel.tools.plot import STAGE_COLOURS
 
 MODEL = str(Path(__file__).parents[1] / "golden/checkpoint")
 SMALL = ["--model", MODEL, "--device", "cpu", "--size", "32x32", "--chunks", "3"]

@@ -5,14 +5,14 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from engine.checkpoints.find import find_model
-from engine.config import EngineConfig
-from engine.doctor.collectives import wrong_collectives
-from engine.doctor.kernels import check_kernels, tile_fill
-from engine.kernels import Kernels, reference
-from engine.kernels.fp8 import FP8
-from engine.ranks.group import Group
 from worldreel.cli import app
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.device.group import Group
+from worldreel.engine.kernels import Kernels, reference
+from worldreel.engine.kernels.fp8 import FP8
+from worldreel.tools.doctor.collectives import wrong_collectives
+from worldreel.tools.doctor.kernels import check_kernels, tile_fill
 
 MODEL = str(Path(__file__).parents[1] / "golden/checkpoint")
 CPU = torch.device("cpu")

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from engine.errors import InputError
 from tests.harness import GOLDEN, MODEL, WORLDREEL
 from tests.in_process import Case, levels
 from worldreel.cli import app
+from worldreel.engine.errors import InputError
 
 
 def worldreel(*args, command=WORLDREEL, **options):

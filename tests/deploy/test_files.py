@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from server.config import ServerConfig
+from worldreel.server.config import ServerConfig
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

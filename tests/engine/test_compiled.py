@@ -7,14 +7,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine.config import EngineConfig
-from engine.graphs import cuda_recorder
-from engine.kernels import Kernels
-from engine.kernels.cuda import cuda_kernels
-from engine.kernels.fp8 import FP8
-from engine.shapes import Size
-from engine.warmup import warm_up
 from tests.in_process import Case, Rollout, error, levels
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.device.graphs import cuda_recorder
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.kernels.cuda import cuda_kernels
+from worldreel.engine.kernels.fp8 import FP8
+from worldreel.engine.ranks.warmup import warm_up
+from worldreel.engine.shapes import Size
 
 SIZE = Size(96, 64)
 BF16 = Kernels(dtype=torch.bfloat16, cache_dtype=torch.bfloat16, fold_text=False)

@@ -3,13 +3,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine import camera, controls
-from engine.checkpoints.find import find_model
-from engine.controls import Controls, Event
-from engine.errors import InputError
-from engine.inputs.trajectory import make_trajectory
-from engine.request import make_request
 from tests.in_process import CONFIG
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs import camera, controls
+from worldreel.engine.inputs.controls import Controls, Event
+from worldreel.engine.inputs.request import make_request
+from worldreel.engine.inputs.trajectory import make_trajectory
 
 
 def heading(sample):

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from engine.camera import Rig
-from engine.forward import COMMIT
-from engine.inputs.trajectory import load_trajectory
-from engine.kernels import Kernels
-from engine.models.dit import Dit, to_patches
-from engine.models.rays import ray_tokens
-from engine.shapes import DIT_SHAPES
 from tests.harness import GOLDEN
 from tests.in_process import Case, Rollout, error, levels
+from worldreel.engine.inputs.camera import Rig
+from worldreel.engine.inputs.trajectory import load_trajectory
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.models.dit import Dit, to_patches
+from worldreel.engine.models.rays import ray_tokens
+from worldreel.engine.ranks.forward import COMMIT
+from worldreel.engine.shapes import DIT_SHAPES
 
 
 @pytest.mark.parametrize("fold_text", [True, False])

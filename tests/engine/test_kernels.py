@@ -7,14 +7,14 @@ import sys
 import pytest
 import torch
 
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.kernels import fp8, reference
-from engine.kernels.cuda import attention_kernels, cuda_kernels
 from tests.in_process import error
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.errors import InputError
+from worldreel.engine.kernels import fp8, reference
+from worldreel.engine.kernels.cuda import attention_kernels, cuda_kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-triton_ops = pytest.importorskip("engine.kernels.triton_ops", reason="Triton exists only for Linux")
+triton_ops = pytest.importorskip("worldreel.engine.kernels.triton_ops", reason="Triton exists only for Linux")
 
 
 def randn(*shape, dtype=torch.float32, seed=0):
@@ -47,7 +47,7 @@ def test_norm_silu(dtype, channels, halo):
 COMPILE_FOR_HOPPER = """
 import triton
 from triton.backends.compiler import GPUTarget
-from engine.kernels.triton_ops import norm_silu_kernel, store_kv_kernel
+from worldreel.engine.kernels.triton_ops import norm_silu_kernel, store_kv_kernel
 
 def build(kernel, pointers, **constants):
     integers = len(kernel.arg_names) - len(pointers) - len(constants)

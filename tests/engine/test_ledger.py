@@ -7,20 +7,20 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from engine.checkpoints.find import find_model
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.inputs.keys import parse_actions
-from engine.kernels import Kernels
-from engine.ledger import flops
-from engine.ledger.memory import plan_memory
-from engine.ledger.report import steady_report
-from engine.ledger.rows import Run, complete_row, start_row
-from engine.ledger.store import FILE, Ledger
-from engine.ranks.messages import Decoded, Done, Ready, Work
-from engine.shapes import Size
 from tests.harness import GOLDEN
 from tests.in_process import CONFIG, Case, Rollout
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.keys import parse_actions
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.ledger import flops
+from worldreel.engine.ledger.memory import plan_memory
+from worldreel.engine.ledger.report import steady_report
+from worldreel.engine.ledger.rows import Run, complete_row, start_row
+from worldreel.engine.ledger.store import FILE, Ledger
+from worldreel.engine.link.messages import Decoded, Done, Ready, Work
+from worldreel.engine.shapes import Size
 
 REFERENCE = json.loads((GOLDEN / "reference-ledger.json").read_text())
 FULL = Size(832, 480)

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import worldreel
-from engine.inputs.keys import parse_actions
 from tests.harness import IMAGE, MODEL
 from tests.in_process import Case, Rollout, levels
+from worldreel.engine.inputs.keys import parse_actions
 
 ACTIONS = "w*4,jl,ia,d*15"  # seven chunks: the last one rolls the window
 # 15 tokens and 10 columns; one token, and fewer columns than ranks; 3 tokens, and one column on some ranks.

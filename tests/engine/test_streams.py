@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine import presets
-from engine.inputs.keys import parse_actions
 from tests.in_process import Case, Rollout
+from worldreel.engine import presets
+from worldreel.engine.inputs.keys import parse_actions
 
 FIRST = {"size": "48x32", "seed": 1, "keys": parse_actions("w*12,l*12")}
 CHUNKS = 7  # the last one rolls the window

@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import UMT5Config, UMT5EncoderModel
 
-from engine.checkpoints.sizes import umt5_shape
-from engine.errors import InputError
-from engine.models.umt5 import Umt5
-from engine.shapes import TEXT_ROWS, Umt5Shape
+from worldreel.engine.checkpoints.sizes import umt5_shape
+from worldreel.engine.errors import InputError
+from worldreel.engine.models.umt5 import Umt5
+from worldreel.engine.shapes import TEXT_ROWS, Umt5Shape
 
 SIZES = {"vocab_size": 50, "d_model": 24, "d_kv": 8, "d_ff": 40, "num_layers": 3, "num_heads": 2}
 UNUSUAL = {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 40, "layer_norm_epsilon": 0.1}

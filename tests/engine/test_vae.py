@@ -4,16 +4,16 @@ import pytest
 import torch
 from diffusers import AutoencoderKLWan
 
-from engine.buffers import Buffers
-from engine.checkpoints.find import find_model
-from engine.checkpoints.load import load_vae
-from engine.kernels import Kernels
-from engine.models.vae import Vae, to_bytes
-from engine.models.vae_layers import VaeState
-from engine.ranks.group import Group
-from engine.shapes import VaeShape
 from tests.harness import MODEL
 from tests.in_process import CONFIG, Case
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.device.buffers import Buffers
+from worldreel.engine.device.group import Group
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.models.vae import Vae, to_bytes
+from worldreel.engine.models.vae_layers import VaeState
+from worldreel.engine.ranks.load import load_vae
+from worldreel.engine.shapes import VaeShape
 
 CPU = torch.device("cpu")
 

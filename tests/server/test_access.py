@@ -10,9 +10,9 @@ import httpx
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from server import gate
-from server.routes import realtime, sglang, status, videos
 from tests.harness import GOLDEN, IMAGE, wait_for
+from worldreel.server.routes import realtime, sglang, status, videos
+from worldreel.server.web import gate
 
 ROUTES = [route for module in (realtime, sglang, status, videos) for route in module.router.routes]
 SOCKETS = [route.path for route in ROUTES if not hasattr(route, "methods")]

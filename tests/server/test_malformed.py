@@ -11,10 +11,10 @@ import msgpack
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from server.live.messages import Start
-from server.params import VideoParams
-from server.routes.sglang_messages import Init
 from tests.harness import GOLDEN, IMAGE, IMAGE_URL, wait_for
+from worldreel.server.intake.params import VideoParams
+from worldreel.server.routes.realtime_messages import Start
+from worldreel.server.routes.sglang_messages import Init
 
 CASES = 250
 # No URL here names a host, and this server fetches from none.

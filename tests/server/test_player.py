@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from engine.checkpoints.find import DEMO
-from server.live.pacing import Pacer, PacingOptions
-from server.video.live import make_encoder
 from tests.harness import IMAGE, Server, wait_for
+from worldreel.engine.checkpoints.find import DEMO
+from worldreel.server.live.pacing import Pacer, PacingOptions
+from worldreel.server.video.live import make_encoder
 
 KEY = "open-sesame"
 HTML = '<img src=x onerror="window.hacked=1"><b>snow</b>'

@@ -2,9 +2,9 @@
 
 import pytest
 
-from engine.checkpoints.find import DEMO
 from training import evaluate, flow, world
 from training.playback import Player, Trial
+from worldreel.engine.checkpoints.find import DEMO
 
 
 @pytest.fixture(scope="module")

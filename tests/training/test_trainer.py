@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine.checkpoints.find import DEMO
 from training import export, loop, recipe, vae, walks, world
 from training.dit import StreamingDit
+from worldreel.engine.checkpoints.find import DEMO
 
 CPU = torch.device("cpu")
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from engine.camera import Rig
 from training import flow, walks
 from training.playback import Trial
+from worldreel.engine.inputs.camera import Rig
 
 
 def test_the_renderer_moves_by_the_engines_camera_rules():

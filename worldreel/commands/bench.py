@@ -8,17 +8,17 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from engine.bench.compare import compare as compare_receipts
-from engine.bench.compare import flatten
-from engine.bench.local import LocalBench
-from engine.bench.receipt import RECEIPT_FILE, ROWS_FILE, Rows, read_receipt, write_receipt
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.local import LocalEngine
-from engine.request import DEFAULT_FPS, MAX_SEED, default_size
-from engine.shapes import parse_size
-from server.video.live import make_encoder
 from worldreel.commands.options import SERVING_ONLY, with_options
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.driver.local import LocalEngine
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.request import DEFAULT_FPS, MAX_SEED, default_size
+from worldreel.engine.shapes import parse_size
+from worldreel.server.video.live import make_encoder
+from worldreel.tools.bench.compare import compare as compare_receipts
+from worldreel.tools.bench.compare import flatten
+from worldreel.tools.bench.local import LocalBench
+from worldreel.tools.bench.receipt import RECEIPT_FILE, ROWS_FILE, Rows, read_receipt, write_receipt
 
 
 @with_options(EngineConfig, without=(*SERVING_ONLY, "max_size"))
@@ -52,7 +52,7 @@ def bench(
 
     rows: Rows
     if url is not None:
-        from engine.bench.remote import measure_server
+        from worldreel.tools.bench.remote import measure_server
 
         run, rows = measure_server(url, api_key, chosen, seed, chunks, held_keys, format)
     else:

@@ -2,9 +2,9 @@
 
 import typer
 
-from engine.checkpoints.find import find_model
-from engine.config import EngineConfig
 from worldreel.commands.options import with_options
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
 
 NOT_CHECKED = ("shift", "data_dir", "ledger_rows", "hang_timeout", "rank_address", "rank_secret")
 
@@ -13,7 +13,7 @@ NOT_CHECKED = ("shift", "data_dir", "ledger_rows", "hang_timeout", "rank_address
 def doctor(config: EngineConfig) -> None:
     """Check devices, memory, kernels and collectives. Give the options that you mean to serve with."""
     spec = find_model(config, weights=False)
-    from engine.doctor.machine import examine
+    from worldreel.tools.doctor.machine import examine
 
     healthy = True
     for finding in examine(config, spec):

@@ -11,14 +11,14 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.inputs.trajectory import load_trajectory
-from engine.local import LocalEngine
-from engine.request import DEFAULT_FPS, MAX_FPS, Request, make_request
-from engine.session import Session
 from worldreel.arguments import action_list, image_array
 from worldreel.commands.options import SERVING_ONLY, with_options
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.driver.local import LocalEngine
+from worldreel.engine.driver.session import Session
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.request import DEFAULT_FPS, MAX_FPS, Request, make_request
+from worldreel.engine.inputs.trajectory import load_trajectory
 
 log = logging.getLogger("worldreel")
 
@@ -87,7 +87,7 @@ def generate(
             log.warning("%s", warning)
         out.parent.mkdir(parents=True, exist_ok=True)
         if as_video:
-            from server.video.mp4 import Mp4Writer
+            from worldreel.server.video.mp4 import Mp4Writer
 
         with Mp4Writer(out, *request.size, fps or DEFAULT_FPS) if as_video else NpyWriter(out, request) as writer:
             engine.start()

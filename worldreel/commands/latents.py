@@ -9,8 +9,8 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from engine.errors import GenerationError, InputError
-from engine.latents.options import Options
+from worldreel.engine.errors import GenerationError, InputError
+from worldreel.tools.latents.options import Options
 
 app = typer.Typer(help="Encode images or videos into shards of VAE latents.", no_args_is_help=True)
 
@@ -58,7 +58,7 @@ def encode(
         batch_size=batch_size,
         workers=workers,
     )
-    from engine.latents.encode import encode as run
+    from worldreel.tools.latents.encode import encode as run
 
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     hidden = os.environ.get("RANK", "0") != "0"
@@ -79,7 +79,7 @@ def encode(
 @app.command()
 def verify(folder: Shards) -> None:
     """Check every shard against the manifest."""
-    from engine.latents.verify import verify as run
+    from worldreel.tools.latents.verify import verify as run
 
     entries, problems = run(folder)
     for problem in problems:
@@ -100,7 +100,7 @@ def decode(
     """Turn a few samples back into a picture."""
     if out.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise InputError(f"must end in .png or .jpg, not {out.name!r}", "out")
-    from engine.latents.decode import decode as run
+    from worldreel.tools.latents.decode import decode as run
 
     picture = run(folder, count, vae, device)
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -9,13 +9,13 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from engine.checkpoints.find import find_model
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.ledger.report import TOTAL, predicted_report, steady_report
-from engine.ledger.store import FILE, Ledger
-from engine.shapes import parse_size
 from worldreel.commands.options import SERVING_ONLY, with_options
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.errors import InputError
+from worldreel.engine.ledger.report import TOTAL, predicted_report, steady_report
+from worldreel.engine.ledger.store import FILE, Ledger
+from worldreel.engine.shapes import parse_size
 
 RUNNING_ONLY = ("attention", "eager", "max_size", "peak_tflops", "ledger_rows", "hang_timeout")
 
@@ -49,7 +49,7 @@ def ledger(
             wanted = None if chosen is None else str(chosen)
             report = steady_report(described, store.run_rows(described["id"], True, wanted))
             if plot is not None:
-                from engine.ledger.plot import draw_run
+                from worldreel.tools.plot import draw_run
 
                 draw_run(described, store.run_rows(described["id"], size=wanted), plot)
     if as_json:

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import typer
 
-from engine.config import Options
+from worldreel.engine.config import Options
 
 SERVING_ONLY = ("max_streams", "rank_address", "rank_secret")
 

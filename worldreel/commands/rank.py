@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from engine.ranks.keeper import keep_rank
+from worldreel.engine.link.keeper import keep_rank
 
 
 def rank(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from engine.checkpoints.files import Checkpoint, StoredTensor
+    from worldreel.engine.checkpoints.files import Checkpoint, StoredTensor
 
 app = typer.Typer(help="Inspect checkpoints and extract tensors, without running code in them.", no_args_is_help=True)
 
@@ -30,7 +30,8 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print an index of the tensors, with file offsets.")] = False,
 ) -> None:
     """List a checkpoint without reading its tensors."""
-    from engine.checkpoints.files import describe, open_checkpoint
+    from worldreel.engine.checkpoints.files import open_checkpoint
+    from worldreel.tools.weights import describe
 
     selection = open_checkpoint(file).select(prefix)
     if as_json:
@@ -53,8 +54,8 @@ def extract(
     from rich.filesize import decimal
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-    from engine.checkpoints.files import open_checkpoint
-    from engine.checkpoints.files.extract import extract as write
+    from worldreel.engine.checkpoints.files import open_checkpoint
+    from worldreel.tools.weights.extract import extract as write
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the partial file is removed
     selection = open_checkpoint(file).select(prefix)
@@ -67,7 +68,7 @@ def extract(
 
 
 def print_tree(selection: "Checkpoint") -> None:
-    from engine.checkpoints.files.describe import recognise, tree
+    from worldreel.tools.weights.describe import recognise, tree
 
     tensors = list(selection.tensors.values())
     size, what = summary(tensors)

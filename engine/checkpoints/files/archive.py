@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Iterator
 from functools import cached_property
 
-from engine.checkpoints.files.sources import BLOCK, Source
-from engine.checkpoints.files.tensors import Storage
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files.sources import BLOCK, Source
+from worldreel.engine.checkpoints.files.tensors import Storage
+from worldreel.engine.errors import InputError
 
 SIGNATURE = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, length of the name, length of the extra field

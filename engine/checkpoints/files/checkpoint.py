@@ -4,18 +4,18 @@ import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from engine.checkpoints.files.archive import SIGNATURE
-from engine.checkpoints.files.safetensors_format import list_safetensors, read_json
-from engine.checkpoints.files.sources import LocalFile, Source
-from engine.checkpoints.files.tensors import Checkpoint
-from engine.checkpoints.files.torch_format import list_torch_file
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files.archive import SIGNATURE
+from worldreel.engine.checkpoints.files.safetensors_format import list_safetensors, read_json
+from worldreel.engine.checkpoints.files.sources import LocalFile, Source
+from worldreel.engine.checkpoints.files.tensors import Checkpoint
+from worldreel.engine.checkpoints.files.torch_format import list_torch_file
+from worldreel.engine.errors import InputError
 
 
 def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
     """List a torch.save file, a safetensors file, a shard index or a folder. Reads no tensor."""
     if isinstance(location, str) and location.startswith(("http://", "https://", "hf://")):
-        from engine.checkpoints.files.remote import open_remote
+        from worldreel.engine.checkpoints.files.remote import open_remote
 
         return list_source(open_remote(location))
     path = Path(location)

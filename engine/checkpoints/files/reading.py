@@ -10,9 +10,9 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from engine.checkpoints.files.sources import BLOCK
-from engine.checkpoints.files.tensors import Storage, StoredTensor, span
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files.sources import BLOCK
+from worldreel.engine.checkpoints.files.tensors import Storage, StoredTensor, span
+from worldreel.engine.errors import InputError
 
 if TYPE_CHECKING:
     import torch

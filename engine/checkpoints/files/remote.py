@@ -9,8 +9,8 @@ from urllib.parse import quote
 import httpx
 from huggingface_hub import constants, get_token, hf_hub_url
 
-from engine.checkpoints.files.sources import BLOCK, Source
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files.sources import BLOCK, Source
+from worldreel.engine.errors import InputError
 
 RETRY_PAUSES = (0.0, 1.0, 4.0)  # seconds; a transfer that makes progress starts the count again
 HUB_FILE = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from engine.checkpoints.files.sources import Source
-from engine.checkpoints.files.tensors import DTYPES, Checkpoint, Storage, StoredTensor, dense_stride, is_shape
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files.sources import Source
+from worldreel.engine.checkpoints.files.tensors import DTYPES, Checkpoint, Storage, StoredTensor, dense_stride, is_shape
+from worldreel.engine.errors import InputError
 
 FROM_SAFETENSORS = {dtype.safetensors: name for name, dtype in DTYPES.items()}
 

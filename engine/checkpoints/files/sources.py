@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
-from engine.errors import InputError
+from worldreel.engine.errors import InputError
 
 BLOCK = 16 << 20  # bytes handled at a time; a multiple of every element size
 MAX_METADATA = 256 << 20  # the most that is held whole: a pickle, a header, an index or a ZIP directory

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine.checkpoints.files.sources import Source
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files.sources import Source
+from worldreel.engine.errors import InputError
 
 
 class Dtype(NamedTuple):

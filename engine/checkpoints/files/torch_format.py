@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from engine.checkpoints.files import pickles
-from engine.checkpoints.files.archive import Record, read_records
-from engine.checkpoints.files.pickles import Global, Node
-from engine.checkpoints.files.sources import Source
-from engine.checkpoints.files.tensors import DTYPES, Checkpoint, StoredTensor, is_count, is_shape, span
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files import pickles
+from worldreel.engine.checkpoints.files.archive import Record, read_records
+from worldreel.engine.checkpoints.files.pickles import Global, Node
+from worldreel.engine.checkpoints.files.sources import Source
+from worldreel.engine.checkpoints.files.tensors import DTYPES, Checkpoint, StoredTensor, is_count, is_shape, span
+from worldreel.engine.errors import InputError
 
 MAX_DEPTH = 100
 MAX_NAME = 4096

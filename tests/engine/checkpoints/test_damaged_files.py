@@ -11,10 +11,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from engine.checkpoints.files import describe, open_checkpoint
-from engine.checkpoints.files.extract import extract
-from engine.checkpoints.files.reading import read_tensors
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files import open_checkpoint
+from worldreel.engine.checkpoints.files.reading import read_tensors
+from worldreel.engine.errors import InputError
+from worldreel.tools.weights import describe
+from worldreel.tools.weights.extract import extract
 
 
 @pytest.fixture

@@ -14,10 +14,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.checkpoints.files import describe, open_checkpoint, reading
-from engine.checkpoints.files.extract import extract
-from engine.checkpoints.files.tensors import DTYPES
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files import open_checkpoint, reading
+from worldreel.engine.checkpoints.files.tensors import DTYPES
+from worldreel.engine.errors import InputError
+from worldreel.tools.weights import describe
+from worldreel.tools.weights.extract import extract
 
 GOLDEN = Path(__file__).parents[2] / "golden"
 

@@ -11,20 +11,20 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine import presets
-from engine.camera import scaled_intrinsics
-from engine.checkpoints import names, sizes
-from engine.checkpoints.files import open_checkpoint
-from engine.checkpoints.find import find_model
-from engine.checkpoints.load import check, load_dit, load_umt5, load_vae
-from engine.config import EngineConfig
-from engine.errors import InputError
-from engine.kernels import Kernels
-from engine.models.dit import Dit, from_patches
-from engine.ranks.group import Group
-from engine.ranks.messages import Open, Step
-from engine.runtime import Runtime
-from engine.shapes import DIT_SHAPES, UMT5_XXL, Size, VaeShape
+from worldreel.engine import presets
+from worldreel.engine.checkpoints import names, sizes
+from worldreel.engine.checkpoints.files import open_checkpoint
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.device.group import Group
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.camera import scaled_intrinsics
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.models.dit import Dit, from_patches
+from worldreel.engine.ranks.load import check, load_dit, load_umt5, load_vae
+from worldreel.engine.ranks.runtime import Runtime
+from worldreel.engine.shapes import DIT_SHAPES, UMT5_XXL, Size, VaeShape
 
 GOLDEN = Path(__file__).parents[2] / "golden"
 CHECKPOINT = GOLDEN / "checkpoint"
@@ -337,5 +337,5 @@ def test_self_forcing_from_the_hub(hub, tmp_path, original):
 
 
 def test_finding_a_model_does_not_import_torch(original):
-    code = "from engine.checkpoints.find import *; import sys; find_model(EngineConfig(model=sys.argv[1]))"
+    code = "from worldreel.engine.checkpoints.find import *; import sys; find_model(EngineConfig(model=sys.argv[1]))"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules", original], check=True)

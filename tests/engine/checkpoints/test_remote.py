@@ -7,9 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.checkpoints.files import describe, open_checkpoint, remote, sources
-from engine.checkpoints.files.extract import extract
-from engine.errors import InputError
+from worldreel.engine.checkpoints.files import open_checkpoint, remote, sources
+from worldreel.engine.errors import InputError
+from worldreel.tools.weights import describe
+from worldreel.tools.weights.extract import extract
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from engine.errors import InputError
-from engine.inputs.image import MAX_IMAGE_BYTES, fit_image, read_image
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.image import MAX_IMAGE_BYTES, fit_image, read_image
 
 TESTS = Path(__file__).parents[2]
 COLOURS = np.array([[(200, 0, 0), (0, 200, 0)], [(0, 0, 200), (128, 128, 128)]], np.uint8)

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from engine.errors import InputError
-from engine.inputs.keys import KEYS, MAX_SCRIPT_FRAMES, held_keys, parse_actions, parse_chunk_script
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.keys import KEYS, MAX_SCRIPT_FRAMES, held_keys, parse_actions, parse_chunk_script
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from engine.errors import InputError
-from engine.inputs.trajectory import MAX_CAMERA_BYTES, MAX_POSES, load_trajectory, make_trajectory, read_trajectory
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.trajectory import (
+    MAX_CAMERA_BYTES,
+    MAX_POSES,
+    load_trajectory,
+    make_trajectory,
+    read_trajectory,
+)
 
 GOLDEN = Path(__file__).parents[2] / "golden/path"
 POSES = np.load(GOLDEN / "poses.npy")[:5]

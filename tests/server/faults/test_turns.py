@@ -2,8 +2,8 @@
 
 from concurrent.futures import Future
 
-from server.admission import Place
-from server.turns import CLIP_PATIENCE_S, Seat, choose
+from worldreel.server.schedule.admission import Place
+from worldreel.server.schedule.turns import CLIP_PATIENCE_S, Seat, choose
 
 NOW = 100.0
 

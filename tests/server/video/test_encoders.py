@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from engine.errors import InputError
-from server.video.live import FORMATS, make_encoder
-from server.video.mp4 import Mp4Writer
+from worldreel.engine.errors import InputError
+from worldreel.server.video.live import FORMATS, make_encoder
+from worldreel.server.video.mp4 import Mp4Writer
 
 TESTS = Path(__file__).parents[2]
 WIDTH, HEIGHT = 96, 64
@@ -151,7 +151,7 @@ def test_streams_encoded_side_by_side_equal_one_alone():
 
 
 def test_only_h264_needs_pyav():
-    script = "import sys; from server.video.live import make_encoder; make_encoder('jpeg', 16, 16, 16)"
+    script = "import sys; from worldreel.server.video.live import make_encoder; make_encoder('jpeg', 16, 16, 16)"
     subprocess.run([sys.executable, "-c", f"{script}; assert not {{'av', 'torch'}} & set(sys.modules)"], check=True)
 
 
@@ -196,7 +196,7 @@ FULL_DISK = """
 import resource, sys
 from pathlib import Path
 import numpy as np
-from server.video.mp4 import Mp4Writer
+from worldreel.server.video.mp4 import Mp4Writer
 
 def write(path):
     with Mp4Writer(path, 192, 128, 16) as writer:

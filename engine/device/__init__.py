@@ -1,0 +1,1 @@
+"""What the model needs from its hardware: collectives, fixed buffers, graphs and timers."""

@@ -1,0 +1,152 @@
+"""The front end's handle on one group of ranks: it starts them, talks to them and notices when one is lost.
+
+After a `RankError` the group is finished, because its collectives cannot be trusted again. Make a new one.
+"""
+
+import logging
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import TypeVar
+
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.errors import InputError, RankError
+from worldreel.engine.link.channel import Listener, tcp_endpoint
+from worldreel.engine.link.messages import REPLIES, Command, Failed, Hello, Load, Pulse, Ready, Reply
+from worldreel.engine.link.process import describe_exit, end_rank, spawn_rank
+
+log = logging.getLogger("worldreel.ranks")
+T = TypeVar("T", bound=Reply)
+
+SILENCE_S = 15  # a working rank pulses twice a second
+START_SILENCE_S = 180  # loading a large library stops its pulse
+START_S = 3600
+AWAY_S = 2  # a longer gap between two looks means that we were not listening
+BLAME_S = 0.3  # a rank also raises when its peer dies, and then the peer is the one to name
+
+
+class Ranks:
+    """Use from one thread at a time. Only `interrupt` and `pids` are safe from others."""
+
+    def __init__(self, config: EngineConfig, spec: ModelSpec) -> None:
+        self.config, self.spec = config, spec
+        self._folder = tempfile.TemporaryDirectory(prefix="worldreel-", ignore_cleanup_errors=True)
+        self._remote = config.rank_address is not None
+        if config.rank_address is not None:
+            self._endpoint = tcp_endpoint(config.rank_address, config.rank_secret)
+        else:
+            self._endpoint = f"ipc://{self._folder.name}/channel"
+        self._listener = Listener(self._endpoint, config.rank_secret if self._remote else None)
+        self._processes: list[subprocess.Popen] = []
+        self._inbox: list[list[tuple[Reply, memoryview]]] = [[] for _ in range(config.ranks)]
+        self._heard: dict[int, float] = {}
+        self._pulses = [Pulse(progress=0)] * config.ranks
+        self._raised: tuple[float, str] | None = None  # when the first rank did, and what
+        self._advanced = self._looked = time.monotonic()
+        self._silence_limit: float = START_SILENCE_S
+        self._interrupted = threading.Event()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def spawn(self) -> None:
+        if self._remote:
+            log.info("waiting for %d ranks at %s", self.config.ranks, self.config.rank_address)
+            return
+        count = str(self.config.ranks)
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+        shared |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        for rank in map(str, range(self.config.ranks)):
+            self._processes.append(spawn_rank(self._endpoint, shared | {"RANK": rank, "LOCAL_RANK": rank}))
+            self._heard[int(rank)] = time.monotonic()
+
+    def load(self) -> Ready:
+        """Wait until every rank has the model and is warm."""
+        self.from_all(Hello, float("inf"))  # other machines may start whenever they like
+        spec, store = (None, None) if self._remote else (self.spec, Path(self._folder.name) / "store")
+        self.send(Load(config=self.config, spec=spec, store=store, group_id=secrets.token_hex(8)))
+        ready = self.from_all(Ready, START_S)[0]
+        self._silence_limit = min(SILENCE_S, self.config.hang_timeout)
+        return ready
+
+    def send(self, command: Command, body: bytes = b"") -> None:
+        header = command.model_dump_json().encode()
+        for rank in range(self.config.ranks):
+            self._listener.socket.send_multipart([str(rank).encode(), header, body], copy=False)
+
+    def receive(self, rank: int, kind: type[T], patience: float | None = None) -> tuple[T, memoryview]:
+        """A rank's next reply. `patience` is how long all ranks may go without progress."""
+        self._advanced, patience = time.monotonic(), patience or self.config.hang_timeout
+        while not self._inbox[rank]:
+            self.watch(wait_ms=100)
+            if not self._inbox[rank] and self._looked - self._advanced > patience:
+                stuck = [str(index) for index, pulse in enumerate(self._pulses) if not pulse.waiting]
+                raise RankError(f"rank {' or '.join(stuck) or rank} made no progress for {patience:g} s")
+        reply, body = self._inbox[rank].pop(0)
+        if not isinstance(reply, kind):
+            raise RankError(f"rank {rank} sent {reply.type} out of turn")
+        return reply, body
+
+    def from_all(self, kind: type[T], patience: float | None = None) -> list[T]:
+        return [self.receive(rank, kind, patience)[0] for rank in range(self.config.ranks)]
+
+    def watch(self, wait_ms: int = 0) -> None:
+        """Take in what has arrived, and raise if a rank is gone or silent."""
+        if self._interrupted.is_set():
+            raise RankError("the ranks were told to stop")
+        while self._listener.socket.poll(wait_ms):
+            wait_ms = 0
+            name, header, *body = self._listener.socket.recv_multipart(copy=False)
+            self._take(name.bytes, REPLIES.validate_json(header.bytes), body[0].buffer if body else memoryview(b""))
+        for rank, process in enumerate(self._processes):
+            if (code := process.poll()) is not None:
+                raise RankError(f"rank {rank} {describe_exit(code)}")
+        if self._raised is not None and time.monotonic() - self._raised[0] > BLAME_S:
+            raise RankError(self._raised[1])
+        before, self._looked = self._looked, time.monotonic()
+        if self._looked - before > AWAY_S:  # a paused machine paused its ranks too, so their time starts again
+            self._advanced, self._heard = self._looked, dict.fromkeys(self._heard, self._looked)
+        for rank, heard in self._heard.items():
+            if self._looked - heard > self._silence_limit:
+                raise RankError(f"rank {rank} has not answered for {self._silence_limit:g} s")
+
+    def _take(self, sender: bytes, reply: Reply, body: memoryview) -> None:
+        rank = int(sender.split()[0])
+        if isinstance(reply, Hello) and reply.ranks != self.config.ranks:
+            raise InputError(f"is {self.config.ranks}, but torchrun started {reply.ranks}", "ranks")
+        if isinstance(reply, Failed):
+            if reply.bad_option:
+                raise InputError(reply.reason, reply.field)
+            if sender.endswith(b"keeper"):  # which reports a death
+                raise RankError(f"rank {rank} {reply.reason}")
+            self._raised = self._raised or (time.monotonic(), f"rank {rank} {reply.reason}")
+            return
+        if rank >= self.config.ranks:
+            return  # a pulse that overtook its `Hello`
+        self._heard[rank] = time.monotonic()
+        if not isinstance(reply, Pulse):
+            self._inbox[rank].append((reply, body))
+            return
+        if reply.progress != self._pulses[rank].progress:
+            self._advanced = time.monotonic()
+        self._pulses[rank] = reply
+
+    def interrupt(self) -> None:
+        """Make the wait in progress, and any later one, raise."""
+        self._interrupted.set()
+
+    def stop(self) -> None:
+        processes, self._processes = self._processes, []
+        for process in processes:
+            process.kill()  # all at once, so that none lives to complain of the others
+        for process in processes:
+            end_rank(process)
+        self._listener.close()  # which is what tells remote ranks
+        self._folder.cleanup()

@@ -1,0 +1,116 @@
+"""Camera input of every kind becomes one motion per latent frame.
+
+A motion is inverse(previous pose) @ pose, with 4x4 camera-to-world poses in OpenCV axes (x right, y down, z forward).
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from worldreel.engine.shapes import Size
+
+STEP = 0.05  # how far a key moves in one latent frame; the model sees translations in this unit
+YAW_DEGREES, PITCH_DEGREES, MAX_PITCH_DEGREES = 6, 4, 85
+
+
+class Intrinsics(NamedTuple):
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+
+
+def default_intrinsics(size: Size) -> Intrinsics:
+    return Intrinsics(500.0, 500.0, size.width / 2, size.height / 2)
+
+
+def scaled_intrinsics(recorded: np.ndarray, size: Size) -> Intrinsics:
+    """Recorded intrinsics always refer to 832x480."""
+    return Intrinsics(*(recorded * np.tile([size.width / 832, size.height / 480], 2)).tolist())
+
+
+def rigid(rotation: np.ndarray, translation: np.ndarray) -> np.ndarray:
+    pose = np.eye(4)
+    pose[:3, :3], pose[:3, 3] = rotation, translation
+    return pose
+
+
+def relative(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    back = before[:3, :3].T
+    return rigid(back @ after[:3, :3], back @ (after[:3, 3] - before[:3, 3]))
+
+
+def from_quaternion(quaternion: np.ndarray) -> np.ndarray:
+    """The rotation of (x, y, z, w), which need not have unit length."""
+    x, y, z, w = quaternion / np.linalg.norm(quaternion)
+    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+    return np.eye(3) + 2 * w * cross + 2 * cross @ cross
+
+
+def to_quaternion(m: np.ndarray) -> np.ndarray:
+    """(x, y, z, w) with w >= 0. The eigenvector form stays accurate near a half turn."""
+    k = np.empty((4, 4))
+    k[:3, :3] = m + m.T - np.trace(m) * np.eye(3)
+    k[3, :3] = k[:3, 3] = m[2, 1] - m[1, 2], m[0, 2] - m[2, 0], m[1, 0] - m[0, 1]
+    k[3, 3] = np.trace(m)
+    quaternion = np.linalg.eigh(k)[1][:, -1]
+    return quaternion if quaternion[3] >= 0 else -quaternion
+
+
+def blend(start: np.ndarray, end: np.ndarray, share: float) -> np.ndarray:
+    """A pose between two others: a straight line, and the shortest arc."""
+    whole = to_quaternion(start[:3, :3].T @ end[:3, :3])
+    sine = float(np.linalg.norm(whole[:3]))
+    angle = share * math.atan2(sine, whole[3])
+    turn = from_quaternion(np.append(whole[:3] / max(sine, 1e-12) * math.sin(angle), math.cos(angle)))
+    return rigid(start[:3, :3] @ turn, start[:3, 3] + share * (end[:3, 3] - start[:3, 3]))
+
+
+def _turn(axis: int, degrees: float) -> np.ndarray:
+    half = math.radians(degrees) / 2
+    return from_quaternion(np.append(np.eye(3)[axis] * math.sin(half), math.cos(half)))
+
+
+class Rig:
+    """A camera that keys and live poses move. Each move returns its motion, as the model takes it."""
+
+    def __init__(self) -> None:
+        self.pose = np.eye(4)
+        self.pitch = 0.0
+
+    def press(self, keys: str) -> np.ndarray:
+        def axis(positive: str, negative: str) -> int:
+            return (positive in keys) - (negative in keys)
+
+        pitch = PITCH_DEGREES * axis("i", "k")
+        if abs(self.pitch + pitch) > max(MAX_PITCH_DEGREES, abs(self.pitch)):  # a live pose may start beyond it
+            pitch = 0
+        rotation = _turn(1, YAW_DEGREES * axis("l", "j")) @ self.pose[:3, :3] @ _turn(0, pitch)
+        level = rotation * [[1], [0], [1]]
+        right, _, forward = (level / (np.linalg.norm(level, axis=0) + 1e-6)).T
+        position = self.pose[:3, 3] + STEP * (axis("w", "s") * forward + axis("d", "a") * right)
+        return self.move_to(rigid(rotation, position))
+
+    def move_to(self, pose: np.ndarray) -> np.ndarray:
+        motion = relative(self.pose, pose)
+        motion[:3, 3] /= STEP
+        self.pose, self.pitch = pose, math.degrees(math.asin(np.clip(-pose[1, 2], -1, 1)))
+        # Rounding makes equal moves equal to the bit, which lets the ranks reuse their camera results.
+        return motion.round(10) + 0.0
+
+
+def resample(poses: np.ndarray, count: int) -> np.ndarray:
+    """Poses spread evenly from the first to the last."""
+    places = (divmod(i * (len(poses) - 1), max(count - 1, 1)) for i in range(count))
+    return np.stack([blend(poses[i], poses[i + 1], rest / (count - 1)) if rest else poses[i] for i, rest in places])
+
+
+def path_motions(poses: np.ndarray) -> np.ndarray:
+    """Motions for a recorded path with one pose per latent frame, scaled so that its longest step is 1."""
+    motions = np.stack([np.eye(4), *map(relative, poses[:-1], poses[1:])])
+    longest = np.linalg.norm(motions[:, :3, 3], axis=1).max()
+    # A turn on the spot leaves float32 noise in the positions, which must not be blown up into full steps.
+    noise = 4 * np.finfo(np.float32).eps * np.abs(poses[:, :3, 3]).max()
+    motions[:, :3, 3] *= 1 / longest if longest > noise else 0
+    return motions

@@ -1,0 +1,69 @@
+"""What the DiT is told besides the noise: the prompt and the camera. Neither is computed twice."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worldreel.engine.device.buffers import Buffers
+from worldreel.engine.device.graphs import Graphs
+from worldreel.engine.kernels import Kernels
+from worldreel.engine.link.messages import Motion
+from worldreel.engine.models.dit import Dit
+from worldreel.engine.models.rays import ray_tokens
+from worldreel.engine.models.text import PromptTokenizer
+from worldreel.engine.models.umt5 import Umt5
+from worldreel.engine.ranks.stream import Stream
+from worldreel.engine.shapes import TEXT_ROWS
+
+
+class Prompts:
+    """Only rank 0 holds the text encoder, and not necessarily on its card."""
+
+    def __init__(self, dit: Dit, tokenizer: PromptTokenizer, umt5: Umt5 | None, kernels: Kernels) -> None:
+        self.dit, self.tokenizer, self.umt5, self.kernels = dit, tokenizer, umt5, kernels
+
+    def apply(self, stream: Stream, prompt: str) -> None:
+        """Rebuild every block's text keys and values."""
+        ids, shape, buffers = self.tokenizer(prompt), self.dit.shape, stream.buffers
+        rows = min(len(ids) + 1, TEXT_ROWS) if self.kernels.fold_text else TEXT_ROWS
+        text = torch.zeros(1, rows, shape.text_dim, device=buffers.device)
+        if self.umt5 is not None:
+            text[0, : len(ids)].copy_(buffers.stage(self.umt5(ids)), non_blocking=True)
+        embedded = self.dit.text_embedding(stream.group.broadcast(text))
+        stream.text_kv = buffers.get("text", (shape.layers, 2, 1, shape.heads, rows, shape.head_dim), embedded.dtype)
+        for layer, block in enumerate(self.dit.blocks):
+            stream.text_kv[layer] = block.cross_attn.keys_values(embedded)
+        stream.text_bias = None
+        if rows < TEXT_ROWS:  # the padded rows are all alike, so the last row counts for all of them
+            stream.text_bias = F.pad(embedded.new_full((1, 1), math.log(TEXT_ROWS - len(ids))), (len(ids), 0))
+
+
+class CameraTable:
+    """Every block's camera scale and shift for one chunk. Streams take turns, so one table serves them all."""
+
+    def __init__(self, dit: Dit, workspace: Buffers, graphs: Graphs, dtype: torch.dtype) -> None:
+        self.dit, self.workspace, self.graphs, self.dtype = dit, workspace, graphs, dtype
+        self.holds: object = None
+
+    def update(self, stream: Stream, motions: list[Motion]) -> tuple[Tensor, int]:
+        """The table, [layers, 2, frames * share, dim], and how many frames had to be computed for it."""
+        shape = self.dit.shape
+        table = self.workspace.get("camera", (shape.layers, 2, len(motions), stream.share, shape.dim), self.dtype)
+        wanted = stream.size, stream.intrinsics, motions
+        if wanted == self.holds:  # the keys are still held
+            return table.flatten(2, 3), 0
+        distinct = list(dict.fromkeys(motions))
+        padded = distinct + motions[len(distinct) :]  # the buffer keeps one shape, and so one address
+        matrices = self.workspace.put("motions", torch.tensor(padded).view(-1, 4, 4))[: len(distinct)]
+        sources = self.workspace.put("sources", torch.tensor([distinct.index(motion) for motion in motions]))
+
+        def compute() -> None:
+            tokens = self.dit.embed_camera(ray_tokens(matrices, stream.directions))
+            for layer, block in enumerate(self.dit.blocks):
+                torch.index_select(block.camera(tokens), 1, sources, out=table[layer])
+
+        self.graphs.run(("camera", stream.slot, stream.size, len(distinct)), compute)
+        self.holds = wanted
+        return table.flatten(2, 3), len(distinct)

@@ -1,0 +1,75 @@
+"""Input that a request names instead of sending. Paths and remote URLs are off until the operator allows them."""
+
+import asyncio
+import base64
+from pathlib import Path
+
+import httpx
+
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.image import MAX_IMAGE_BYTES
+from worldreel.server.config import ServerConfig, listed
+
+FETCH_S = 20
+
+
+class Sources:
+    def __init__(self, config: ServerConfig) -> None:
+        self._root = None if config.file_root is None else config.file_root.expanduser().resolve()
+        self._hosts = listed(config.image_hosts)
+
+    def path(self, name: str, field: str) -> Path:
+        if self._root is None:
+            raise InputError("paths on the server are off (see --file-root); send the data itself", field)
+        try:
+            path = (self._root / name).resolve()
+            if path.is_relative_to(self._root) and (path.is_file() or path.is_dir()):
+                return path
+        except (OSError, ValueError, RuntimeError):
+            pass  # the same answer as for any other bad name, which reveals nothing about the disk
+        raise InputError(f"{name[:200]!r} is not in the server's file root", field)
+
+    async def image(self, source: str, field: str) -> bytes:
+        scheme = source[:10].partition(":")[0].lower()
+        if scheme == "data":
+            return await asyncio.to_thread(_decode, source, field)
+        if scheme in ("http", "https"):
+            return await self._fetch(source, field)
+        try:
+            with self.path(source, field).open("rb") as file:
+                return await asyncio.to_thread(file.read, MAX_IMAGE_BYTES + 1)
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}", field) from error
+
+    async def _fetch(self, source: str, field: str) -> bytes:
+        data = bytearray()
+        try:
+            url = httpx.URL(source)
+            if url.host not in self._hosts:
+                raise InputError(
+                    "this server does not fetch from that host (see --image-hosts); use a data: URL", field
+                )
+            if not 0 <= (url.port or 0) <= 65535:
+                raise InputError("the URL's port is out of range", field)
+            # Redirects are not followed, since they could lead to any host. Raw bytes cannot be a compression bomb.
+            client = httpx.AsyncClient(headers={"Accept-Encoding": "identity"})
+            async with asyncio.timeout(FETCH_S), client, client.stream("GET", url) as response:
+                if response.status_code != 200:
+                    raise InputError(f"the URL answered with status {response.status_code}", field)
+                async for part in response.aiter_raw():
+                    data += part
+                    if len(data) > MAX_IMAGE_BYTES:
+                        break  # enough to be refused
+        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, UnicodeError) as error:
+            raise InputError(f"the URL could not be fetched ({type(error).__name__})", field) from error
+        return bytes(data)
+
+
+def _decode(url: str, field: str) -> bytes:
+    header, _, data = url.partition(",")
+    try:
+        if header.lower().endswith(";base64"):
+            return base64.b64decode(data + "==", altchars=b"-_")
+    except ValueError:
+        pass
+    raise InputError("a data: URL must hold base64, as in data:image/png;base64,...", field)

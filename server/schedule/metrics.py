@@ -1,0 +1,82 @@
+"""The Prometheus series. Those about chunks come from ledger rows, and every label has a fixed set of values."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+
+from worldreel.engine.ledger.report import STAGES, TOTAL
+from worldreel.engine.ledger.rows import Row
+from worldreel.server.schedule.admission import Admission, Kind
+
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.375, 0.5, 0.625, 0.75, 1, 1.5, 2, 3, 5, 10, 30, 120)
+KINDS, OUTCOMES = ("clip", "stream"), ("completed", "cancelled", "failed")
+
+
+class Metrics:
+    def __init__(self, admission: Admission, ready: Callable[[], bool]) -> None:
+        disable_created_metrics()
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(namespace="worldreel", registry=registry)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(f"worldreel_{name}", text, labels, registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"worldreel_{name}", text, labels, registry=registry)
+
+        def seconds(name: str, text: str, *labels: str) -> Histogram:
+            return Histogram(f"worldreel_{name}_seconds", text, labels, registry=registry, buckets=SECONDS)
+
+        gauge("ready", "1 while the ranks are warm and whole.").set_function(ready)
+        gauge("slots", "Clips and streams that can run at once.").set_function(lambda: admission.slots or 0)
+        gauge("queue_limit", "Requests that may wait.").set(admission.max_queue)
+        gauge("requests_running", "Clips and streams that hold a slot.").set_function(lambda: len(admission.running))
+        gauge("requests_waiting", "Clips and streams in the queue.").set_function(lambda: len(admission.waiting))
+        self.requests = counter("requests", "Accepted clips and streams that have ended.", "kind", "outcome")
+        self.responses = counter("http_responses", "HTTP responses.", "status")
+        self.rank_restarts = counter("rank_restarts", "Times the group of ranks was replaced.")
+        self.clip_retries = counter("clip_retries", "Clips started again after a rank fault.")
+        self.missed_deadlines = counter("missed_deadlines", "Live chunks made after their viewer ran out of frames.")
+        self.first_frame = seconds("time_to_first_frame", "From a request's arrival to its first frames.", "kind")
+        self.key_to_frame = seconds("key_to_frame", "From an event's arrival until its first frame is.", "until")
+        self._chunks = counter("chunks", "Chunks made.", "kind")
+        self._frames = counter("frames", "Video frames made.")
+        self._flops = counter("flops", "FLOPs over all ranks.", "stage", "count")
+        self._chunk_flops = gauge("chunk_flops", "The latest chunk's FLOPs over all ranks.", "stage", "count")
+        self._chunk_mfu = gauge("chunk_mfu", "The latest chunk's share of a known peak.", "stage", "count", "peak")
+        self._kv_length = gauge("chunk_kv_length", "Keys that the latest chunk attended to.")
+        self._stages = seconds("stage", "A chunk's time in each stage.", "stage")
+        self._interval = seconds("delivery_interval", "Time between two deliveries to one client.")
+        self._memory = gauge(
+            "device_memory_bytes", "A rank's reserved GPU memory, or resident memory on a CPU.", "rank"
+        )
+        for kind in KINDS:  # a counter that first appears at 1 has no visible increase
+            self._chunks.labels(kind)
+            for outcome in OUTCOMES:
+                self.requests.labels(kind, outcome)
+
+    def observe_chunk(self, row: Row, kind: Kind) -> None:
+        self._chunks.labels(kind).inc()
+        self._frames.inc(row.frames)
+        self._kv_length.set(row.kv_length)
+        for count, parts in (("nominal", row.nominal), ("executed", row.executed)):
+            for stage, flops in parts.items():
+                self._chunk_flops.labels(stage, count).set(flops[TOTAL])
+                self._flops.labels(stage, count).inc(flops[TOTAL])
+            for stage, mfu in row.mfu.items():
+                if mfu[count] is not None:
+                    self._chunk_mfu.labels(stage, count, mfu["peak"]).set(mfu[count])
+        for stage in set(STAGES) - {"encode_ms"}:
+            self._stages.labels(stage.removesuffix("_ms")).observe(getattr(row, stage) / 1000)
+        for rank, facts in enumerate(row.ranks):
+            self._memory.labels(rank).set(facts["memory_bytes"])
+
+    def observe_delivery(self, row: Row, kind: Kind) -> None:
+        assert row.sent_s is not None and row.encode_ms is not None
+        self._stages.labels("encode").observe(row.encode_ms / 1000)
+        if row.chunk == 0:
+            self.first_frame.labels(kind).observe(row.sent_s)
+        if row.delivery_interval_ms is not None:
+            self._interval.observe(row.delivery_interval_ms / 1000)
+        for event in row.events:
+            self.key_to_frame.labels("sent").observe(row.sent_s - event["received_s"])

@@ -1,0 +1,1 @@
+"""The listening socket, and the gate that every request passes."""

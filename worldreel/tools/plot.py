@@ -1,0 +1,64 @@
+"""A picture of a run: each chunk's stages against its deadline, and its MFU."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.request import DEFAULT_FPS
+
+STAGE_COLOURS = {"conditioning": "#E69F00", "denoise": "#0072B2", "decode": "#009E73", "cache_write": "#56B4E9"}
+PARTS = {"dit": ("DiT", STAGE_COLOURS["denoise"]), "vae": ("VAE", STAGE_COLOURS["decode"])}
+
+
+def draw_run(run: dict[str, Any], rows: list[dict[str, Any]], path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"must end in .png, .svg or .pdf, not {path}", "plot")
+    if not rows:
+        raise InputError(f"{run['id']} has no such chunks to draw", "plot")
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    times, use = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    sizes = ", ".join(sorted({row["size"] for row in rows})[:4])
+    title = f"{run['model']} at {sizes} on {run['ranks']} x {run['device_name']}, {run['precision']}"
+    figure.suptitle(title, parse_math=False, wrap=True)
+    draw_times(times, rows, 4000 * run["preset"]["chunk_frames"] / DEFAULT_FPS)
+    draw_mfu(use, rows)
+    use.set(xlabel="chunk, in the order made", xlim=(-0.5, len(rows) - 0.5))
+    use.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    path = path.expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+
+
+def draw_times(axes: Axes, rows: list[dict[str, Any]], deadline_ms: float) -> None:
+    edges, below = np.arange(len(rows) + 1) - 0.5, np.zeros(len(rows))
+    for stage, colour in STAGE_COLOURS.items():
+        above = below + [row[f"{stage}_ms"] or 0 for row in rows]
+        axes.stairs(above, edges, baseline=below, fill=True, color=colour, label=stage.replace("_", " "))
+        below = above
+    intervals = np.array([row["delivery_interval_ms"] for row in rows], dtype=float)
+    axes.plot(intervals, "k.", markersize=4, label="delivery interval")
+    axes.axhline(deadline_ms, color="#D55E00", linestyle="--", label=f"deadline at {DEFAULT_FPS} fps")
+    axes.set(ylabel="ms", ylim=(0, 1.15 * max(below.max(), deadline_ms)))  # a paused stream must not set the scale
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, reverse=True)
+
+
+def draw_mfu(axes: Axes, rows: list[dict[str, Any]]) -> None:
+    for part, (name, colour) in PARTS.items():
+        for count, style in (("nominal", ":"), ("executed", "-")):
+            values = np.array([row["mfu"].get(part, {}).get(count) for row in rows], dtype=float)
+            if np.isfinite(values).any():
+                axes.plot(values, color=colour, linestyle=style, marker=".", markersize=3, label=f"{name}, {count}")
+    axes.set_ylabel("MFU")
+    if axes.lines:
+        axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    else:
+        axes.set_yticks([])
+        note = "This device's peak rate is unknown. Run with --peak-tflops for an MFU."
+        axes.text(0.5, 0.5, note, ha="center", va="center", transform=axes.transAxes)

@@ -1,0 +1,1 @@
+"""Describing checkpoints and extracting tensors from them."""
