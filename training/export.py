@@ -12,12 +12,22 @@ from torch import Tensor, nn
 from training import prompts, vae, walks, world
 from training.dit import LATENT_SCALE, PRESET, SHAPE, StreamingDit
 from training.streams import SIZE
+from worldreel.engine.checkpoints.card import Card
+from worldreel.engine.inputs.camera import default_intrinsics
 from worldreel.engine.models.dit import Dit
 
 PROMPT = "a walk through the hills"  # names no look, so a stream keeps the look of its start image
 START_SEEDS = {"noon": 11, "sunset": 12, "night": 13, "snow": 14}
 DIT_CLASS = "CausalLingBotWorldTransformer3DModel"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
+CARD = Card(
+    size=str(SIZE),
+    prompt=PROMPT,
+    description="A tiny model of a cartoon landscape; the words noon, sunset, night and snow change its look.",
+    play_chunk_frames=1,
+    lens=default_intrinsics(SIZE),
+    repaints=True,
+)
 
 
 def to_pixels(pictures: Tensor) -> Tensor:
@@ -87,8 +97,7 @@ def export(dit: Dit, flat: vae.FlatVAE, out: Path) -> None:
         "vae": ["diffusers", "AutoencoderKLWan"],
     }
     write_json(out / "model_index.json", index)
-    description = "A tiny model of a cartoon landscape; the words noon, sunset, night and snow change its look."
-    write_json(out / "worldreel.json", {"version": 1, "size": str(SIZE), "prompt": PROMPT, "description": description})
+    write_json(out / "worldreel.json", CARD.model_dump())
     write_start_images(out / "images")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from worldreel.engine import presets
 from worldreel.engine.checkpoints import layouts, names, published, sizes
+from worldreel.engine.checkpoints.card import read_card
 from worldreel.engine.checkpoints.layouts import Base, Part
 from worldreel.engine.checkpoints.published import Published
 from worldreel.engine.checkpoints.repository import Folder, open_repository
@@ -46,6 +47,7 @@ def random_model(config: EngineConfig) -> ModelSpec:
         raise InputError("a random model has no use for one", "base_model")
     return ModelSpec(
         name=config.model,
+        source=config.model,
         dit=shape,
         vae=VaeShape(),
         umt5=replace(UMT5_XXL, vocab_size=4096, num_layers=1),
@@ -82,7 +84,7 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
             f"but the text encoder of {text.repository.name} gives {umt5.d_model}"
         )
     preset = chosen or default_preset(repository, dit_config, shape, known)
-    card, images = repository.read_json("worldreel.json"), repository.matching("images/*.png")
+    card, images = read_card(repository), repository.matching("images/*.png")
 
     if weights:
         config.check_heads(shape.heads)
@@ -93,15 +95,19 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
             part.open()  # a damaged file is better found here than by every rank
     return ModelSpec(
         name=config.model,
+        source=config.model,
         dit=shape,
         vae=vae,
         umt5=umt5,
         preset=preset,
         tokenizer=text.repository.root / base.tokenizer,
         files=ModelFiles(dit.paths, base.vae.paths, text.paths),
-        description=card.get("description", known.description if known else ""),
-        native_size=parse_size(card["size"], "model") if "size" in card else None,
-        default_prompt=card.get("prompt"),
+        description=card.description or (known.description if known else ""),
+        native_size=parse_size(card.size, "model") if card.size else None,
+        default_prompt=card.prompt,
+        play_chunk_frames=card.play_chunk_frames,
+        lens=card.lens,
+        repaints=card.repaints,
         start_images=tuple(repository.root / image for image in images),
     )
 

@@ -29,3 +29,11 @@ class ModelSpec:
     native_size: Size | None = None  # the one size it was trained for
     default_prompt: str | None = None
     start_images: tuple[Path, ...] = ()
+    play_chunk_frames: int | None = None  # the chunk that suits live play, if shorter than the preset's
+    lens: tuple[float, float, float, float] | None = None  # the only one it knows: fx, fy, cx, cy at `native_size`
+    repaints: bool = False  # it turns any photograph into its own world
+    source: str = ""  # `--model` as it was typed, which may be a path: for the operator's eyes only
+
+    def answers_to(self, name: str) -> bool:
+        """Whether a request or a stored job means this model. Some know it by its source."""
+        return name in (self.name, self.source)

@@ -1,0 +1,32 @@
+"""`worldreel.json`: what a model's maker says about it that its weights and configs cannot. Every key is optional."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
+
+from worldreel.engine.checkpoints.repository import Folder
+from worldreel.engine.errors import InputError, first_problem
+
+FILE = "worldreel.json"
+
+
+class Card(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    version: Literal[1] = 1
+    size: str | tuple[int, int] | None = None
+    prompt: str | None = None
+    description: str | None = None
+    play_chunk_frames: int | None = Field(None, ge=1, le=32)
+    lens: tuple[PositiveFloat, PositiveFloat, float, float] | None = None
+    repaints: bool = False
+
+
+def read_card(repository: Folder) -> Card:
+    try:
+        card = Card.model_validate(repository.read_json(FILE))
+    except ValidationError as error:
+        raise InputError(f"{FILE} of {repository.name}: {first_problem(error)}") from None
+    if card.lens and not card.size:
+        raise InputError(f"{FILE} of {repository.name}: a lens is in pixels, so it needs a size")
+    return card
