@@ -9,6 +9,7 @@ from typing import Any
 from worldreel.engine import presets
 from worldreel.engine.checkpoints import layouts, names, published, sizes
 from worldreel.engine.checkpoints.card import read_card
+from worldreel.engine.checkpoints.fingerprint import fingerprint
 from worldreel.engine.checkpoints.layouts import Base, Part
 from worldreel.engine.checkpoints.published import Published
 from worldreel.engine.checkpoints.repository import Folder, open_repository
@@ -54,6 +55,7 @@ def random_model(config: EngineConfig) -> ModelSpec:
         preset=presets.named("default"),
         tokenizer=DEMO / "tokenizer/tokenizer.json",
         files=None,
+        fingerprint=config.model.lower(),
         description="RANDOM WEIGHTS, for timing only: the video is noise.",
         default_prompt="A walk through the hills at noon.",
         start_images=tuple(sorted(DEMO.glob("images/*.png"))),
@@ -108,6 +110,7 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
         play_chunk_frames=card.play_chunk_frames,
         lens=card.lens,
         repaints=card.repaints,
+        fingerprint=fingerprint(names.dit_tensors(dit.open())) if weights else "",
         start_images=tuple(repository.root / image for image in images),
     )
 

@@ -32,6 +32,7 @@ class ModelSpec:
     play_chunk_frames: int | None = None  # the chunk that suits live play, if shorter than the preset's
     lens: tuple[float, float, float, float] | None = None  # the only one it knows: fx, fy, cx, cy at `native_size`
     repaints: bool = False  # it turns any photograph into its own world
+    fingerprint: str = ""  # of the DiT's weights, wherever and however they are stored; empty if they were not read
     source: str = ""  # `--model` as it was typed, which may be a path: for the operator's eyes only
 
     def answers_to(self, name: str) -> bool:
