@@ -1,7 +1,7 @@
 """The steady state of a run, or a prediction of it, under the reference ledger's keys."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any
 
@@ -10,12 +10,22 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.ledger import flops
 from worldreel.engine.ledger.memory import plan_memory
 from worldreel.engine.ledger.peaks import mfu
+from worldreel.engine.ledger.store import REPORT_ROWS, Ledger
 from worldreel.engine.link.messages import Work
 from worldreel.engine.shapes import TEXT_ROWS, Size, parse_size
 
 VERSION = 1
 TOTAL = "flops_per_chunk_all_ranks"
 STAGES = ("queue_ms", "conditioning_ms", "denoise_ms", "decode_ms", "cache_write_ms", "encode_ms")
+WAITS = ("text_ms", *STAGES)  # all that a chunk can wait for, in order
+LEFT_OUT = {
+    "recalled": "recalled from a walk",
+    "window_filling": "window not yet full",
+    "not_committed": "no cache write",
+    "other_size": "another size",
+    "other_preset": "another preset",
+    "image_encoder": "image encoder at work",
+}
 MEASURED = "Medians over the latest chunks with a full KV window. FLOPs are from shapes; times are rank 0's."
 PREDICTED = "Predicted from shapes for a steady chunk on CUDA whose camera frames all differ. Nothing was run."
 
@@ -25,16 +35,65 @@ def median(values: Iterable[float | None]) -> float | None:
     return statistics.median(known) if known else None
 
 
+def preset_of(row: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+    """Rows from before a stream could choose its preset have their run's."""
+    return row.get("preset") or run["preset"]
+
+
+def run_report(ledger: Ledger, run: dict[str, Any], size: str | None = None) -> dict[str, Any]:
+    return steady_report(run, ledger.run_rows(run["id"], size=size))
+
+
 def steady_report(run: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """`rows` are ledger rows of one run. Only the latest steady one's size is reported, since sizes do not compare."""
-    rows = [row for row in rows if row["steady"] and row["cache_write_ms"] is not None]
-    rows = [row for row in rows if row["size"] == rows[-1]["size"]]
-    rows = [row for row in rows if not row["work"]["encoded_frames"]] or rows  # the condition encoder soon stops
-    by_work = sorted(rows, key=lambda row: row["executed"]["dit"][TOTAL])
-    times = {stage: median(row[stage] for row in rows) for stage in STAGES}
-    times["dit_ms"] = median(row["denoise_ms"] + row["cache_write_ms"] for row in rows)
-    times["delivery_interval_ms"] = median(row["delivery_interval_ms"] for row in rows)
-    return _report(run, by_work[len(rows) // 2] if rows else None, times) | {"chunks": len(rows), "scope": MEASURED}
+    """`rows` are ledger rows of one run, oldest first."""
+    kept, reasons = _comparable(rows)
+    by_work = sorted(kept, key=lambda row: row["executed"]["dit"][TOTAL])
+    times = {stage: median(row[stage] for row in kept) for stage in (*STAGES, "delivery_interval_ms")}
+    times["dit_ms"] = median(row["denoise_ms"] + row["cache_write_ms"] for row in kept if _committed(row))
+    latest = rows[-REPORT_ROWS:]
+    left_out = {reason: [row for row in latest if reasons.get(id(row)) == reason] for reason in LEFT_OUT}
+    return _report(run, by_work[len(kept) // 2] if kept else None, times) | {
+        "chunks": len(kept),
+        "scope": MEASURED,
+        "latest": _averages(latest),
+        "left_out": [{"reason": reason} | _averages(group) for reason, group in left_out.items() if group],
+    }
+
+
+def _committed(row: dict[str, Any]) -> bool:
+    return row["cache_write_ms"] is not None
+
+
+def _comparable(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[int, str]]:
+    """The steady rows that are like the latest of them, and by the `id` of each other row, why it is not."""
+    reasons: dict[int, str] = {}
+
+    def keep(wanted: Callable[[dict[str, Any]], object], reason: str, unless_none: bool = False) -> None:
+        nonlocal rows
+        if not unless_none or any(map(wanted, rows)):
+            reasons.update((id(row), reason) for row in rows if not wanted(row))
+            rows = [row for row in rows if wanted(row)]
+
+    keep(lambda row: not row.get("recalled"), "recalled")
+    keep(lambda row: row["steady"], "window_filling")
+    keep(_committed, "not_committed", unless_none=True)
+    keep(lambda row: row["size"] == rows[-1]["size"], "other_size")
+    keep(lambda row: row.get("preset") == rows[-1].get("preset"), "other_preset")
+    keep(lambda row: not row["work"]["encoded_frames"], "image_encoder", unless_none=True)
+    return rows, reasons
+
+
+def _averages(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Means, because a cost that few chunks pay vanishes in a median."""
+    numbers = [row["chunk"] for row in rows]
+    known = {stage: [row[stage] for row in rows if row.get(stage) is not None] for stage in WAITS}
+    return {
+        "chunks": len(rows),
+        "first_chunk": min(numbers, default=None),
+        "last_chunk": max(numbers, default=None),
+        "mean_ms": {stage: statistics.fmean(times) if times else None for stage, times in known.items()},
+        "max_ms": {stage: max(times, default=None) for stage, times in known.items()},
+    }
 
 
 def predicted_report(spec: ModelSpec, config: EngineConfig, size: Size) -> dict[str, Any]:
@@ -60,6 +119,7 @@ def _report(run: dict[str, Any], row: dict[str, Any] | None, times: dict[str, fl
     dit_ms, decode_ms, interval = (times.get(name) for name in ("dit_ms", "decode_ms", "delivery_interval_ms"))
     total, total_executed = (row and count["dit"][TOTAL] + count["vae"][TOTAL] for count in (nominal, executed))
     size = parse_size(row["size"]) if row else None
+    preset = preset_of(row or {}, run)
 
     def use(count: Any, ms: float | None, number_type: str) -> float | None:
         return mfu(count, ms, ranks, peaks.get(number_type))
@@ -75,6 +135,7 @@ def _report(run: dict[str, Any], row: dict[str, Any] | None, times: dict[str, fl
         "tag": f"{size.height}x{size.width}" if size else None,  # height first, as the reference has it
         "size": str(size) if size else None,
         "run": run,
+        "preset": preset,
         "steady_kv": row["kv_length"] if row else None,
         "peaks": {
             "fp8_dense_tflops": peaks.get("fp8"),
@@ -85,7 +146,7 @@ def _report(run: dict[str, Any], row: dict[str, Any] | None, times: dict[str, fl
         "dit": {
             **nominal["dit"],
             "elementwise_output_elements": None,
-            "forwards_per_chunk": len(run["preset"]["timesteps"]) + 1,
+            "forwards_per_chunk": len(preset["timesteps"]) + 1,
             "wall_ms": dit_ms,
             "mfu_bf16_dense": use(nominal["dit"][TOTAL], dit_ms, "bf16"),
             "gpu_busy_ms_median": None,  # takes a profiler trace: see `worldreel bench --trace`
@@ -102,7 +163,7 @@ def _report(run: dict[str, Any], row: dict[str, Any] | None, times: dict[str, fl
         },
         "end_to_end": {
             "delivery_interval_ms": interval,
-            "fps": 4000 * run["preset"]["chunk_frames"] / interval if interval else None,
+            "fps": 4000 * preset["chunk_frames"] / interval if interval else None,
             "total_nominal_flops": total,
             "total_executed_flops": total_executed,
             "mfu_bf16_dense_reference": use(total, interval, "bf16"),

@@ -1,6 +1,7 @@
-"""`worldreel ledger`: a run's steady state, or a prediction of one."""
+"""`worldreel ledger`: a run's steady state, a prediction of one, or a session's chunks."""
 
 import json
+import re
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,11 +14,19 @@ from worldreel.commands.options import SERVING_ONLY, with_options
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
-from worldreel.engine.ledger.report import TOTAL, predicted_report, steady_report
-from worldreel.engine.ledger.store import FILE, Ledger
+from worldreel.engine.ledger.report import TOTAL, predicted_report, run_report
+from worldreel.engine.ledger.store import FILE, REPORT_ROWS, Ledger
 from worldreel.engine.shapes import parse_size
+from worldreel.tools.sessions import print_chunks, print_left_out, print_sessions
 
 RUNNING_ONLY = ("attention", "eager", "max_size", "peak_tflops", "ledger_rows", "hang_timeout")
+VIEWS = {  # the options that each way of looking at the ledger uses
+    "predict": {"predict", "size", *EngineConfig.model_fields},
+    "sessions": {"sessions", "after"},
+    "session": {"session", "after", "plot"},
+    "run": {"run", "size", "plot"},
+}
+PAGE_SESSIONS = 50
 
 
 @with_options(EngineConfig, without=SERVING_ONLY + RUNNING_ONLY)
@@ -28,34 +37,88 @@ def ledger(
     predict: Annotated[bool, typer.Option("--predict", help="FLOPs and memory from shapes alone.")] = False,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT to report on, or to predict for.")] = None,
     run: Annotated[str | None, typer.Option(help="A run's id. By default, the latest.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Also draw the run's chunks into this .png, .svg or .pdf.")] = None,
+    sessions: Annotated[bool, typer.Option("--sessions", help="List the latest streams and clips.")] = False,
+    session: Annotated[str | None, typer.Option(help="Show each chunk of this stream or clip.")] = None,
+    after: Annotated[str | None, typer.Option(help="The session or chunk with which the page before ended.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the chunks into this .png, .svg or .pdf.")] = None,
 ) -> None:
-    """Report FLOPs, times and MFU for the steady state of a run."""
+    """Report FLOPs, times and MFU for the steady state of a run, or the times of each chunk of a session."""
+    view = "predict" if predict else "sessions" if sessions else "run" if session is None else "session"
+    refuse_unused(context, view)
     chosen = None if size is None else parse_size(size)
     if predict:
-        if run or plot:
-            raise InputError("needs a measured run, so it does not go with --predict", "run" if run else "plot")
         report = predicted_report(find_model(config, weights=False), config, chosen or config.largest)
-    else:
-        for name in EngineConfig.model_fields.keys() - {"data_dir"}:
-            if getattr(context.get_parameter_source(name), "name", None) == "COMMANDLINE":
-                raise InputError("goes with --predict; a stored run has its own", name)
-        if not (config.home / FILE).exists():
-            raise InputError(f"{config.home} has no ledger yet", "data_dir")
-        with closing(Ledger(config.home)) as store:
-            described = store.run(run)
-            if described is None:
-                raise InputError(f"the ledger in {config.home} has no {f'run {run}' if run else 'chunks yet'}")
-            wanted = None if chosen is None else str(chosen)
-            report = steady_report(described, store.run_rows(described["id"], True, wanted))
-            if plot is not None:
-                from worldreel.tools.plot import draw_run
+        return print_json(report) if as_json else print_report(report)
+    if not (config.home / FILE).exists():
+        raise InputError(f"{config.home} has no ledger yet", "data_dir")
+    with closing(Ledger(config.home)) as store:
+        if sessions:
+            show_sessions(store, after, as_json)
+        elif session is not None:
+            show_session(store, session, after, plot, as_json)
+        else:
+            show_run(store, run, chosen and str(chosen), plot, as_json)
 
-                draw_run(described, store.run_rows(described["id"], size=wanted), plot)
+
+def refuse_unused(context: typer.Context, view: str) -> None:
+    given = {
+        name for name in context.params if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+    }
+    for name in sorted(given - {"data_dir", "as_json"} - VIEWS[view]):
+        if name in EngineConfig.model_fields:
+            raise InputError("goes with --predict; a stored run has its own", name)
+        if view == "predict":
+            raise InputError("needs a measured run, so it does not go with --predict", name)
+        raise InputError("goes with --sessions or --session" if view == "run" else f"does not go with --{view}", name)
+
+
+def show_sessions(store: Ledger, after: str | None, as_json: bool) -> None:
+    page = store.sessions(PAGE_SESSIONS, after)
     if as_json:
-        print(json.dumps(report, indent=1))
-    else:
-        print_report(report)
+        return print_json(page)
+    print_sessions(page)
+    if len(page) == PAGE_SESSIONS:
+        print(f"For earlier ones, add --after {page[-1]['id']}")
+
+
+def show_session(store: Ledger, session: str, after: str | None, plot: Path | None, as_json: bool) -> None:
+    if after is not None and not re.fullmatch(r"[0-9]{1,18}", after):
+        raise InputError(f"must be a chunk's number, not {after!r}", "after")
+    rows = store.session_rows(session, int(after or -1), REPORT_ROWS)
+    if not rows:
+        raise InputError(f"the ledger has no such chunks of {session!r}; --sessions lists what it has", "session")
+    if plot is not None:
+        from worldreel.tools.plot import draw_chunks
+
+        draw_chunks(described(store, rows[-1]["run_id"]), rows, plot)
+    if as_json:
+        return print_json(rows)
+    print_chunks(rows)
+    if len(rows) == REPORT_ROWS:
+        print(f"For later ones, add --after {rows[-1]['chunk']}")
+
+
+def show_run(store: Ledger, run_id: str | None, size: str | None, plot: Path | None, as_json: bool) -> None:
+    run = described(store, run_id)
+    report = run_report(store, run, size)
+    if plot is not None:
+        from worldreel.tools.plot import draw_chunks
+
+        draw_chunks(run, store.run_rows(run["id"], size=size)[-REPORT_ROWS:], plot)
+    if as_json:
+        return print_json(report)
+    print_report(report)
+    print_left_out(report)
+
+
+def described(store: Ledger, run_id: str | None) -> dict[str, Any]:
+    if (run := store.run(run_id)) is None:
+        raise InputError(f"the ledger in {store.file.parent} has no {f'run {run_id}' if run_id else 'chunks yet'}")
+    return run
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=1))
 
 
 def print_report(report: dict[str, Any]) -> None:
