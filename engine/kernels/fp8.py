@@ -36,8 +36,9 @@ class Fp8Linear(nn.Module):
 
     def forward(self, x: Tensor, skip: int = 0) -> Tensor:
         matmul = scaled_matmul_cuda if x.is_cuda else scaled_matmul_reference
-        out = matmul(*quantise_rows(x.flatten(0, -2)), self.weight[skip:], self.scale[skip:], self.bias[skip:])
-        return out.view(*x.shape[:-1], -1)
+        # Before torch 2.14.1, Inductor's lowering of this matmul loses a slice of the bias.
+        out = matmul(*quantise_rows(x.flatten(0, -2)), self.weight, self.scale, self.bias)
+        return out.view(*x.shape[:-1], -1)[..., skip:]
 
 
 def quantise_block(block: nn.Module) -> None:
