@@ -5,8 +5,11 @@ from torch import Tensor, nn
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-# The matmuls that run in every forward. Camera and text layers run rarely, and stay in BF16.
-QUANTISED = ("self_attn.qkv", "self_attn.o", "cross_attn.q", "cross_attn.o", "ffn.0", "ffn.2")
+# A block's matmuls that run for every chunk. Those that run once for each prompt stay in BF16.
+QUANTISED = (
+    *("self_attn.qkv", "self_attn.o", "cross_attn.q", "cross_attn.o", "ffn.0", "ffn.2"),
+    *("cam_injector_layer1", "cam_injector_layer2", "cam_scale_layer", "cam_shift_layer"),
+)
 
 
 def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -29,10 +32,17 @@ def scaled_matmul_cuda(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor
 
 
 class Fp8Linear(nn.Module):
+    """Takes a layer's shape and bias. Its weights come through `fill`."""
+
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.scale = (nn.Parameter(part, requires_grad=False) for part in quantise_rows(layer.weight))
+        shape, device = layer.weight.shape, layer.weight.device
+        self.weight = nn.Parameter(torch.empty(shape, dtype=FP8, device=device), requires_grad=False)
+        self.scale = nn.Parameter(torch.empty(shape[0], 1, device=device), requires_grad=False)
         self.bias = layer.bias
+
+    def fill(self, weight: Tensor, rows: slice = slice(None)) -> None:
+        self.weight[rows], self.scale[rows] = quantise_rows(weight.to(self.weight.device))
 
     def forward(self, x: Tensor, skip: int = 0) -> Tensor:
         matmul = scaled_matmul_cuda if x.is_cuda else scaled_matmul_reference
@@ -42,5 +52,8 @@ class Fp8Linear(nn.Module):
 
 
 def quantise_block(block: nn.Module) -> None:
-    for name in QUANTISED:
-        block.set_submodule(name, Fp8Linear(block.get_submodule(name)))  # type: ignore[arg-type]
+    for name, layer in list(block.named_modules()):
+        if name in QUANTISED and isinstance(layer, nn.Linear):
+            block.set_submodule(name, quantised := Fp8Linear(layer))
+            if not layer.weight.is_meta:
+                quantised.fill(layer.weight)

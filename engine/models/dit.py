@@ -30,10 +30,11 @@ def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
 
 
 class Linear(nn.Linear):
-    """Computes in its weights' type. `skip` leaves out that many leading outputs."""
+    """Computes in its weights' type, on its input's device. `skip` leaves out that many leading outputs."""
 
     def forward(self, x: Tensor, skip: int = 0) -> Tensor:
-        return F.linear(x.to(self.weight.dtype), self.weight[skip:], self.bias[skip:])
+        weight, bias = (part[skip:].to(x.device, non_blocking=True) for part in (self.weight, self.bias))
+        return F.linear(x.to(weight.dtype), weight, bias)
 
 
 class Attention(nn.Module):
@@ -53,12 +54,10 @@ class SelfAttention(Attention):
         self.qkv: Linear | None = None
 
     def fuse(self) -> None:
-        """Make q, k and v one matmul: at a quarter of the tokens, each alone leaves part of a GPU idle."""
-        self.qkv = Linear(self.q.in_features, 3 * self.q.out_features, device="meta")
-        for name in ("weight", "bias"):
-            joined = torch.cat([getattr(layer, name) for layer in (self.q, self.k, self.v)])
-            setattr(self.qkv, name, nn.Parameter(joined, requires_grad=False))
-        del self.q, self.k, self.v
+        """Before loading, make q, k and v one layer: at a quarter of the tokens, each alone leaves SMs idle."""
+        if self.qkv is None:
+            self.qkv = Linear(self.q.in_features, 3 * self.q.out_features, device="meta")
+            del self.q, self.k, self.v
 
     def forward(self, x: Tensor, rope: Tensor, queries: bool = True) -> list[Tensor]:
         """[q, k, v], or [k, v] without `queries`, each [..., tokens, heads, head_dim]."""
@@ -151,6 +150,11 @@ class Dit(nn.Module):
     @staticmethod
     def stays_fp32(name: str) -> bool:
         return name.startswith(("time_", "head.")) or "norm" in name or name.endswith("modulation")
+
+    @staticmethod
+    def runs_rarely(name: str) -> bool:
+        """Once for each prompt or schedule."""
+        return name.startswith(("time_", "text_")) or ".cross_attn.k." in name or ".cross_attn.v." in name
 
     def embed_patches(self, patches: Tensor) -> Tensor:
         weight = self.patch_embedding.weight.flatten(1)  # kernel = stride, so the convolution is a linear layer

@@ -1,6 +1,10 @@
-"""Build modules on the meta device, then fill them tensor by tensor, so that only the final copy is ever whole."""
+"""Build modules on the meta device, allocate them in their final types, and then fill them tensor by tensor.
 
-from collections.abc import Callable, Iterator
+Nothing that lasts is allocated between temporaries, which on a GPU would strand the memory around it.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from rich.console import Console
@@ -14,6 +18,7 @@ from worldreel.engine.checkpoints.files.reading import load_tensors
 from worldreel.engine.checkpoints.names import Tensors
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.errors import InputError
+from worldreel.engine.kernels.fp8 import FP8, Fp8Linear, quantise_block
 from worldreel.engine.models.dit import Dit
 from worldreel.engine.models.umt5 import Umt5
 from worldreel.engine.models.vae import Vae
@@ -56,11 +61,58 @@ def random_weights(module: nn.Module, device: torch.device) -> Weights:
     for name, parameter in list(module.named_parameters()):
         value = torch.randn(parameter.shape, generator=generator, device=device)
         if "norm" in name and not name.endswith("bias"):
-            yield name, 1 + 0.1 * value
+            yield name, value.mul_(0.1).add_(1)
         elif parameter.ndim == 1 or (name.startswith("blocks.") and ".cam_s" in name):
-            yield name, value * 0.1 / parameter.shape[-1] ** 0.5
+            yield name, value.mul_(0.1).div_(parameter.shape[-1] ** 0.5)
         else:
-            yield name, value / parameter[0].numel() ** 0.5
+            yield name, value.div_(parameter[0].numel() ** 0.5)
+
+
+def read_weights(
+    published: nn.Module, tensors: Tensors | None, device: torch.device, label: str, show_progress: bool
+) -> Iterable[tuple[str, Tensor]]:
+    if tensors is not None:
+        check(tensors, published, label)
+    weights = random_weights(published, device) if tensors is None else stored_weights(tensors)
+    count = len(list(published.parameters()))
+    return track(weights, label, count, console=Console(stderr=True), disable=not show_progress)
+
+
+def allocate(
+    module: nn.Module,
+    device: torch.device,
+    dtype_of: Callable[[str], torch.dtype],
+    on_host: Callable[[str], bool] = lambda _: False,
+) -> None:
+    for name, parameter in list(module.named_parameters()):
+        dtype = FP8 if parameter.dtype == FP8 else dtype_of(name)
+        if on_host(name):  # pinned, so that a copy to the card does not wait
+            value = torch.empty(parameter.shape, dtype=dtype, pin_memory=device.type == "cuda")
+        else:
+            value = torch.empty(parameter.shape, dtype=dtype, device=device)
+        path, _, leaf = name.rpartition(".")
+        setattr(module.get_submodule(path), leaf, nn.Parameter(value, requires_grad=False))
+    module.eval()
+
+
+def write(module: nn.Module, name: str, value: Tensor) -> None:
+    """Put a published tensor where the module keeps it."""
+    rows = slice(None)
+    if match := re.fullmatch(r"(.*\.self_attn)\.([qkv])\.(\w+)", name):
+        name, part = f"{match[1]}.qkv.{match[3]}", "qkv".index(match[2])
+        rows = slice(part * len(value), (part + 1) * len(value))
+    path, _, leaf = name.rpartition(".")
+    layer = module.get_submodule(path)
+    if isinstance(layer, Fp8Linear) and leaf == "weight":
+        layer.fill(value, rows)
+    else:
+        layer.get_parameter(leaf)[rows].copy_(value)
+
+
+def write_all(module: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+    for name, value in weights:
+        write(module, name, value)
+    torch.cuda.empty_cache()
 
 
 def fill(
@@ -71,21 +123,35 @@ def fill(
     label: str,
     show_progress: bool,
 ) -> None:
-    if tensors is not None:
-        check(tensors, module, label)
-    weights = random_weights(module, device) if tensors is None else stored_weights(tensors)
-    count = len(list(module.parameters()))
-    for name, tensor in track(weights, label, count, console=Console(stderr=True), disable=not show_progress):
-        value = nn.Parameter(tensor.to(device, dtype_of(name), copy=True), requires_grad=False)
-        torch.utils.swap_tensors(module.get_parameter(name), value)
-    module.eval()
+    weights = read_weights(module, tensors, device, label, show_progress)
+    allocate(module, device, dtype_of)
+    write_all(module, weights)
 
 
-def load_dit(spec: ModelSpec, device: torch.device, dtype: torch.dtype, show_progress: bool = False) -> Dit:
+def load_dit(
+    spec: ModelSpec,
+    device: torch.device,
+    dtype: torch.dtype,
+    show_progress: bool = False,
+    fp8: bool = False,
+    rare_on_host: bool = False,
+) -> Dit:
+    """With `rare_on_host`, the layers that run once for each prompt or schedule visit the card only to run."""
     with torch.device("meta"):
-        dit = Dit(spec.dit)
+        published, dit = Dit(spec.dit), Dit(spec.dit)
+    for block in dit.blocks:
+        block.self_attn.fuse()
+        if fp8:
+            quantise_block(block)
     tensors = names.dit_tensors(open_together(spec.files.dit)) if spec.files else None
-    fill(dit, tensors, device, lambda name: torch.float32 if Dit.stays_fp32(name) else dtype, "DiT", show_progress)
+    weights = read_weights(published, tensors, device, "DiT", show_progress)
+    allocate(
+        dit,
+        device,
+        lambda name: torch.float32 if Dit.stays_fp32(name) or name.endswith(".scale") else dtype,
+        lambda name: rare_on_host and Dit.runs_rarely(name),
+    )
+    write_all(dit, weights)
     return dit
 
 

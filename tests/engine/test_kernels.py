@@ -72,6 +72,7 @@ def test_fp8_linear_keeps_rows_of_any_scale():
     layer.bias.zero_()
     x = randn(32, 256) * torch.logspace(-4, 4, 32, device=DEVICE)[:, None]
     exact, quantised = x @ layer.weight.float().T, fp8.Fp8Linear(layer)
+    quantised.fill(layer.weight)
     errors = [error(ours, row) for ours, row in zip(quantised(x), exact, strict=True)]
     assert min(errors) > 0.01 and max(errors) < 0.06  # three bits of mantissa, in both operands
     assert error(quantised(x, skip=32), quantised(x)[:, 32:]) < 1e-2

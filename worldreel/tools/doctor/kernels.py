@@ -68,7 +68,11 @@ def norm_case(kernels: Kernels, channels: int, on: torch.device) -> tuple[Tensor
 def linear_case(kernels: Kernels, on: torch.device) -> tuple[Tensor, Tensor]:
     layer, x = nn.Linear(512, 256, device=on, dtype=kernels.dtype), noise(on, kernels.dtype, 150, 512)
     oracle = x.double() @ layer.weight.double().T + layer.bias.double()
-    return (Fp8Linear(layer) if kernels.fp8_linear else layer)(x), oracle
+    if not kernels.fp8_linear:
+        return layer(x), oracle
+    quantised = Fp8Linear(layer)
+    quantised.fill(layer.weight)
+    return quantised(x), oracle
 
 
 def check_kernels(kernels: Kernels, spec: ModelSpec, device: torch.device) -> Iterator[Finding]:
