@@ -16,6 +16,7 @@ from worldreel.server.config import listed
 from worldreel.server.errors import Refusal, as_refusal
 from worldreel.server.routes import realtime, sglang, status, videos
 from worldreel.server.service import Service
+from worldreel.server.web.budget import Budget
 from worldreel.server.web.gate import Gate
 
 PLAYER = Path(__file__).parent / "player"
@@ -53,7 +54,8 @@ def make_app(service: Service) -> FastAPI:
     app.mount("/player", StaticFiles(directory=PLAYER))
     for kind in (Refusal, InputError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(Gate, config=service.config, tickets=service.tickets, metrics=service.scheduler.metrics)
+    budget = Budget(service.config.request_memory_mb * 10**6)
+    app.add_middleware(Gate, service.config, service.tickets, service.scheduler.metrics, budget)
     if origins := listed(service.config.allow_origins):  # outermost, since a preflight carries no key
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]

@@ -11,6 +11,8 @@ class ServerConfig(EngineConfig):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     max_queue: int = Field(32, ge=0, description="Requests that may wait for a slot. More get 429.")
+    request_memory_mb: int = Field(640, ge=1, description="Memory for requests that arrive or wait. More get 429.")
+    model_aliases: str = Field("", description="Other names that requests may give the model, with commas between.")
     max_frames: int = Field(14_400, ge=1, description="The longest clip, in frames.")
     api_key: str | None = Field(None, min_length=1, repr=False, description="Require this bearer token.")
     allow_origins: str = Field("", description="Other web origins that may call this server, with commas between.")

@@ -1,5 +1,6 @@
 """Every failure that a client is told about, with a stable code."""
 
+import errno
 import logging
 
 from starlette.responses import JSONResponse
@@ -30,6 +31,10 @@ def shutting_down() -> Refusal:
     return Refusal(503, "shutting_down", "the server is shutting down")
 
 
+def overloaded() -> Refusal:
+    return Refusal(503, "overloaded", "the server has as many connections and files open as it may")
+
+
 def as_refusal(error: BaseException) -> Refusal:
     match error:
         case Refusal():
@@ -40,5 +45,7 @@ def as_refusal(error: BaseException) -> Refusal:
             return Refusal(503, "rank_failure", f"{error}; the ranks are being replaced")
         case GenerationError():
             return Refusal(500, "generation_failed", str(error))
+        case OSError(errno=errno.EMFILE | errno.ENFILE):
+            return overloaded()
     log.error("unexpected failure", exc_info=error)
     return Refusal(500, "internal_error", "the server failed unexpectedly; its log has the cause")

@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import io
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -9,8 +11,11 @@ import httpx
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.image import MAX_IMAGE_BYTES
 from worldreel.server.config import ServerConfig, listed
+from worldreel.server.intake.unpack import slices
 
 FETCH_S = 20
+_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+_NOT_DIGITS = bytes(byte for byte in range(256) if not bytes([byte]).isalnum() and byte not in b"+/-_")
 
 
 class Sources:
@@ -20,7 +25,8 @@ class Sources:
 
     def path(self, name: str, field: str) -> Path:
         if self._root is None:
-            raise InputError("paths on the server are off (see --file-root); send the data itself", field)
+            hint = "send the data itself (with curl, put @ before a file's path)"
+            raise InputError(f"paths on the server are off (see --file-root); {hint}", field)
         try:
             path = (self._root / name).resolve()
             if path.is_relative_to(self._root) and (path.is_file() or path.is_dir()):
@@ -66,10 +72,15 @@ class Sources:
 
 
 def _decode(url: str, field: str) -> bytes:
-    header, _, data = url.partition(",")
-    try:
-        if header.lower().endswith(";base64"):
-            return base64.b64decode(data + "==", altchars=b"-_")
-    except ValueError:
-        pass
+    """Of either alphabet, with or without padding and line breaks."""
+    start, image, rest = url.find(",", 0, 1000) + 1, io.BytesIO(), b""
+    with suppress(ValueError):
+        if url[:start].lower().endswith(";base64,"):
+            for piece in slices(url, start):
+                digits = rest + piece.encode("ascii").translate(_TO_STANDARD, _NOT_DIGITS)
+                whole = len(digits) // 4 * 4
+                image.write(base64.b64decode(digits[:whole]))
+                rest = digits[whole:]
+            image.write(base64.b64decode(rest + b"=="))
+            return image.getvalue()
     raise InputError("a data: URL must hold base64, as in data:image/png;base64,...", field)

@@ -1,8 +1,13 @@
 """uvicorn and its listening socket, set up so that no connection can stay for ever without doing anything."""
 
 import asyncio
+import logging
+import math
+import resource
 import socket
-from contextlib import AbstractContextManager, nullcontext
+import time
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -10,16 +15,71 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from worldreel.engine.errors import InputError
 from worldreel.server.config import ServerConfig
-from worldreel.server.web.gate import MAX_BODY_BYTES
+from worldreel.server.errors import overloaded
+from worldreel.server.web.fragments import PiecewiseWebSocket
+from worldreel.server.web.incoming import MAX_BODY_BYTES
+
+log = logging.getLogger("worldreel.server")
 
 PING_S = 20
 UNSENT_BYTES = 256 * 1024  # the kernel would queue megabytes, and a slow viewer would see every key that much later
+MAX_CONNECTIONS = 4096
+SPARE_CONNECTIONS = 16  # for newcomers, while idle ones are being closed
+COMPLAIN_EVERY_S = 60
 
 
-def listen(config: ServerConfig) -> socket.socket:
+class Doorway(socket.socket):
+    """A listening socket that leaves enough file descriptors for the ranks, the databases and the clips."""
+
+    def __init__(self, fileno: int) -> None:
+        super().__init__(fileno=fileno)
+        self.idle: dict[asyncio.Transport, None] = {}  # connections with no request under way, oldest first
+        self._crowded_at = min(MAX_CONNECTIONS, _raise_file_limit(2 * MAX_CONNECTIONS) * 3 // 4)
+        self._rest, self._complained_at = False, -math.inf
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        if self._rest:  # asyncio accepts until it is stopped, and only then closes anything
+            self._rest = False
+            raise BlockingIOError
+        connection, address = super().accept()
+        excess = connection.fileno() - self._crowded_at  # a new descriptor is the lowest that is free
+        if excess < 0:
+            return connection, address
+        self._rest = True
+        if time.monotonic() > self._complained_at + COMPLAIN_EVERY_S:
+            self._complained_at = time.monotonic()
+            log.warning("over %d connections and files are open, so idle connections are closed", self._crowded_at)
+        if self.idle:
+            oldest = next(iter(self.idle))
+            del self.idle[oldest]
+            oldest.close()
+        elif excess > SPARE_CONNECTIONS:
+            _turn_away(connection)
+            raise BlockingIOError
+        return connection, address
+
+
+def _raise_file_limit(wanted: int) -> int:
+    """The usual soft limit of 1024 is there for old programs, and any process may raise its own."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := hard if 0 <= hard < wanted else wanted, hard))
+    return wanted if soft == resource.RLIM_INFINITY else soft
+
+
+def _turn_away(connection: socket.socket) -> None:
+    response = overloaded().response()
+    headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
+    with connection, suppress(OSError):
+        connection.setblocking(False)
+        connection.send(b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n%s\r\n%s" % (headers, response.body))
+        connection.recv(2**16)  # closing on an unread request would reset the connection
+
+
+def listen(config: ServerConfig) -> Doorway:
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        listener = socket.create_server((config.host, config.port), family=family, backlog=1024)
+        listener = Doorway(socket.create_server((config.host, config.port), family=family, backlog=1024).detach())
     except OSError as error:
         raise InputError(f"cannot listen on {config.host} port {config.port}: {error.strerror}") from error
     # Connections inherit these. The kernel drops a peer that has vanished or takes no more data.
@@ -35,42 +95,48 @@ class ImpatientHttp(H11Protocol):
     """Closes a connection whose next request's headers do not arrive. After one byte, uvicorn would wait for ever."""
 
     patience_s: float
+    idle: dict[asyncio.Transport, None]
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_request()
 
+    def handle_events(self) -> None:
+        earlier_request = self.cycle
+        super().handle_events()
+        if self.cycle is not earlier_request or self not in self.connections:  # a WebSocket is no longer among them
+            self._stop_waiting()
+
     def on_response_complete(self) -> None:
         self._expect_request()
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        self._stop_waiting()
         super().connection_lost(exc)
 
     def _expect_request(self) -> None:
-        self._stop_timer()
-        self._timer = self.loop.call_later(self.patience_s, self._give_up, self.cycle)
+        self._stop_waiting()
+        if not self.transport.is_closing():
+            self.idle[self.transport] = None
+            self._timer = self.loop.call_later(self.patience_s, self.transport.close)
 
-    def _give_up(self, earlier_request: object) -> None:
-        self._timer = None
-        if self.cycle is earlier_request and self in self.connections:  # a WebSocket is no longer among them
-            self.transport.close()
-
-    def _stop_timer(self) -> None:
+    def _stop_waiting(self) -> None:
+        self.idle.pop(self.transport, None)
         if self._timer is not None:
             self._timer.cancel()
 
 
 class WebServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
+    def __init__(self, app: ASGIApp, config: ServerConfig, doorway: Doorway) -> None:
         class Http(ImpatientHttp):
-            patience_s = config.client_timeout
+            patience_s, idle = config.client_timeout, doorway.idle
 
         options = uvicorn.Config(
             app,
             http=Http,
+            ws=PiecewiseWebSocket,
             lifespan="off",
             log_config=None,
             access_log=False,
