@@ -5,6 +5,14 @@ from typing import NamedTuple
 
 from worldreel.engine.shapes import LATENT_CHANNELS, VaeShape
 
+TILE = 4  # pixels along each side of a tile in Winograd's form
+
+
+def suits_winograd(inputs: int, outputs: int, frames: int) -> bool:
+    """With fewer channels the transforms cost more than they save. Layers of one frame hold most of the weights, which
+    the form makes four times larger, and do little of the work."""
+    return min(inputs, outputs) >= 96 and frames > 1
+
 
 class Conv(NamedTuple):
     inputs: int
