@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from worldreel.engine.inputs.keys import amounts
 from worldreel.engine.shapes import Size
 
 STEP = 0.05  # how far a key moves in one latent frame; the model sees translations in this unit
@@ -31,40 +32,51 @@ def scaled_intrinsics(recorded: np.ndarray, size: Size) -> Intrinsics:
 
 
 def rigid(rotation: np.ndarray, translation: np.ndarray) -> np.ndarray:
-    pose = np.eye(4)
-    pose[:3, :3], pose[:3, 3] = rotation, translation
+    """This and the next four functions take one pose, or a stack of them."""
+    pose = np.zeros((*rotation.shape[:-2], 4, 4))
+    pose[..., :3, :3], pose[..., :3, 3], pose[..., 3, 3] = rotation, translation, 1
     return pose
 
 
 def relative(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    back = before[:3, :3].T
-    return rigid(back @ after[:3, :3], back @ (after[:3, 3] - before[:3, 3]))
+    back = before[..., :3, :3].swapaxes(-1, -2)
+    return rigid(back @ after[..., :3, :3], (back @ (after[..., :3, 3:] - before[..., :3, 3:]))[..., 0])
 
 
 def from_quaternion(quaternion: np.ndarray) -> np.ndarray:
     """The rotation of (x, y, z, w), which need not have unit length."""
-    x, y, z, w = quaternion / np.linalg.norm(quaternion)
-    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
-    return np.eye(3) + 2 * w * cross + 2 * cross @ cross
+    unit = quaternion / np.linalg.norm(quaternion, axis=-1, keepdims=True)
+    cross = unit[..., [[0, 2, 1], [2, 0, 0], [1, 0, 0]]] * [[0, -1, 1], [1, 0, -1], [-1, 1, 0]]
+    return np.eye(3) + 2 * unit[..., 3, None, None] * cross + 2 * cross @ cross
 
 
 def to_quaternion(m: np.ndarray) -> np.ndarray:
     """(x, y, z, w) with w >= 0. The eigenvector form stays accurate near a half turn."""
-    k = np.empty((4, 4))
-    k[:3, :3] = m + m.T - np.trace(m) * np.eye(3)
-    k[3, :3] = k[:3, 3] = m[2, 1] - m[1, 2], m[0, 2] - m[2, 0], m[1, 0] - m[0, 1]
-    k[3, 3] = np.trace(m)
-    quaternion = np.linalg.eigh(k)[1][:, -1]
-    return quaternion if quaternion[3] >= 0 else -quaternion
+    k, trace = np.empty((*m.shape[:-2], 4, 4)), np.einsum("...ii", m)
+    k[..., :3, :3] = m + m.swapaxes(-1, -2) - trace[..., None, None] * np.eye(3)
+    k[..., 3, :3] = k[..., :3, 3] = m[..., [2, 0, 1], [1, 2, 0]] - m[..., [1, 2, 0], [2, 0, 1]]
+    k[..., 3, 3] = trace
+    quaternion = np.linalg.eigh(k)[1][..., -1]
+    return np.where(quaternion[..., 3:] >= 0, quaternion, -quaternion)
 
 
-def blend(start: np.ndarray, end: np.ndarray, share: float) -> np.ndarray:
+def blend(start: np.ndarray, end: np.ndarray, share: float | np.ndarray) -> np.ndarray:
     """A pose between two others: a straight line, and the shortest arc."""
-    whole = to_quaternion(start[:3, :3].T @ end[:3, :3])
-    sine = float(np.linalg.norm(whole[:3]))
-    angle = share * math.atan2(sine, whole[3])
-    turn = from_quaternion(np.append(whole[:3] / max(sine, 1e-12) * math.sin(angle), math.cos(angle)))
-    return rigid(start[:3, :3] @ turn, start[:3, 3] + share * (end[:3, 3] - start[:3, 3]))
+    share = np.asarray(share)[..., None]
+    whole = to_quaternion(relative(start, end)[..., :3, :3])
+    sine = np.linalg.norm(whole[..., :3], axis=-1, keepdims=True)
+    angle = share * np.arctan2(sine, whole[..., 3:])
+    turn = from_quaternion(np.append(whole[..., :3] / np.maximum(sine, 1e-12) * np.sin(angle), np.cos(angle), axis=-1))
+    return rigid(start[..., :3, :3] @ turn, start[..., :3, 3] + share * (end[..., :3, 3] - start[..., :3, 3]))
+
+
+def poses_at(poses: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The poses at fractional indices. Past the end, the last one."""
+    whole, share = np.divmod(np.minimum(places, len(poses) - 1), 1)
+    index, between = whole.astype(int), share > 0
+    found = poses[index]
+    found[between] = blend(found[between], poses[index[between] + 1], share[between])
+    return found
 
 
 def _turn(axis: int, degrees: float) -> np.ndarray:
@@ -75,21 +87,26 @@ def _turn(axis: int, degrees: float) -> np.ndarray:
 class Rig:
     """A camera that keys and live poses move. Each move returns its motion, as the model takes it."""
 
-    def __init__(self) -> None:
+    def __init__(self, speed: float = 1.0) -> None:
+        """`speed` multiplies how far keys travel, and not how far they turn."""
+        self.speed = speed
         self.pose = np.eye(4)
         self.pitch = 0.0
 
     def press(self, keys: str) -> np.ndarray:
-        def axis(positive: str, negative: str) -> int:
-            return (positive in keys) - (negative in keys)
+        """`keys` is an entry of a key script."""
+        held = amounts(keys)
+        return self.steer(*(held.get(plus, 0) - held.get(minus, 0) for plus, minus in ("da", "ws", "lj", "ik")))
 
-        pitch = PITCH_DEGREES * axis("i", "k")
-        if abs(self.pitch + pitch) > max(MAX_PITCH_DEGREES, abs(self.pitch)):  # a live pose may start beyond it
-            pitch = 0
-        rotation = _turn(1, YAW_DEGREES * axis("l", "j")) @ self.pose[:3, :3] @ _turn(0, pitch)
+    def steer(self, right: float, forward: float, yaw: float, pitch: float) -> np.ndarray:
+        """By amounts of the keys d, w, l and i."""
+        tilt = PITCH_DEGREES * pitch
+        if abs(self.pitch + tilt) > max(MAX_PITCH_DEGREES, abs(self.pitch)):  # a live pose may start beyond it
+            tilt = 0
+        rotation = _turn(1, YAW_DEGREES * yaw) @ self.pose[:3, :3] @ _turn(0, tilt)
         level = rotation * [[1], [0], [1]]
-        right, _, forward = (level / (np.linalg.norm(level, axis=0) + 1e-6)).T
-        position = self.pose[:3, 3] + STEP * (axis("w", "s") * forward + axis("d", "a") * right)
+        sideways, _, ahead = (level / (np.linalg.norm(level, axis=0) + 1e-6)).T
+        position = self.pose[:3, 3] + STEP * self.speed * (forward * ahead + right * sideways)
         return self.move_to(rigid(rotation, position))
 
     def move_to(self, pose: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Camera keys as people type them and as clients send them.
 
 Every reader gives entries of one form: the keys held in one latent frame, as sorted lower-case letters, "" for none.
+Keys that are held by another amount than 1 follow with it, as in "d+j:0.5".
 """
 
 import json
@@ -9,8 +10,10 @@ import reprlib
 import unicodedata
 
 from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.timing import DEFAULT_FPS
 
 KEYS = "wasdijkl"
+MAX_AMOUNT = 10
 MAX_SCRIPT_FRAMES = 100_000
 MAX_SCRIPT_CHARACTERS = 2_000_000
 
@@ -18,22 +21,49 @@ _KEY_NAMES = " ".join(KEYS)
 # What word processors make of a typed "-" or "*", and the marks that editors leave unseen.
 _PLAIN = str.maketrans({"\u2013": "-", "\u2014": "-", "\u2212": "-", "\u00d7": "*", "\ufeff": "", "\u200b": ""})
 _QUOTES = "'\"\u2018\u2019\u201c\u201d"
-_SEPARATOR = re.compile(r"\n?[,;]\n?|\n|(?<=[0-9]) (?=[a-z-])")  # a count ends its entry, so a space after it is enough
-_ENTRY = re.compile(r"(?P<keys>.*?)(?:[*x] ?(?P<count>[0-9]+))?")
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
+_LENGTH = rf"[*x] ?(?:(?P<count>[0-9]+)|(?P<seconds>{_NUMBER})s)"
+_SPACE_AFTER_LENGTH = re.compile(rf"({_LENGTH}) (?=[a-z-])")  # a length ends its entry, so a space after it is enough
+_SEPARATOR = re.compile(r"\n?[,;]\n?|\n")
+_ENTRY = re.compile(rf"(?P<keys>.*?)(?:{_LENGTH})?")
 
 
-def parse_actions(text: str, field: str = "actions") -> list[str]:
-    """One entry per latent frame from a script such as "w*6,wl*3,-*3"."""
+def parse_actions(text: str, field: str = "actions", fps: int = DEFAULT_FPS, from_image: bool = True) -> list[str]:
+    """One entry per latent frame from a script such as "w*6,l:0.5*2s,-*3".
+
+    Entry 0 of a video is its image, which takes no time. A script that goes on from a walk has no such entry.
+    """
     _check_characters(text, field)
     entries: list[str] = []
+    end = 0.0  # in latent frames and not rounded, so that lengths in seconds add up
     for number, typed in enumerate(_split(text, field), start=1):
         try:
-            keys, count = _parse_entry(typed)
+            keys, count, seconds = _parse_entry(typed)
+            end += count if seconds is None else seconds * fps / 4 + (from_image and number == 1)
+            total = int(min(end + 0.5, MAX_SCRIPT_FRAMES + 1))
+            if total == len(entries):
+                raise InputError(f"it is shorter than one latent frame, which lasts {4 / fps:.3g}s")
         except InputError as error:
             raise InputError(f"entry {number} ({reprlib.repr(typed)}): {error.reason}", field) from None
-        _check_frames(len(entries) + count, field)
-        entries += [keys] * count
+        _check_frames(total, field)
+        entries += [keys] * (total - len(entries))
     return entries
+
+
+def parse_entry(value: object, field: str) -> str:
+    """The entry for one latent frame: held keys, or keys with amounts, such as "w+l:0.5"."""
+    if not isinstance(value, str) or ":" not in value:
+        return held_keys(value, field)
+    try:
+        return _parse_keys(value.lower())
+    except InputError as error:
+        raise InputError(f"{reprlib.repr(value)}: {error.reason}", field) from None
+
+
+def amounts(entry: str) -> dict[str, float]:
+    """How far each key of an entry is held."""
+    terms = (term.partition(":") for term in entry.split("+"))
+    return {key: float(amount or 1) for keys, _, amount in terms for key in keys}
 
 
 def held_keys(value: object, field: str) -> str:
@@ -86,31 +116,43 @@ def _split(text: str, field: str) -> list[str]:
     text = "\n".join(filter(None, lines)).rstrip(",; \n")
     if not text:
         raise InputError('the script is empty; write one such as "w*6,wl*3,-*3", where - is no key', field)
-    return [entry.strip() for entry in _SEPARATOR.split(text)]
+    return [entry.strip() for entry in _SEPARATOR.split(_SPACE_AFTER_LENGTH.sub(r"\1,", text))]
 
 
-def _parse_entry(typed: str) -> tuple[str, int]:
+def _parse_entry(typed: str) -> tuple[str, int, float | None]:
+    """Its keys, and its length as a count or else in seconds."""
     match = _ENTRY.fullmatch(typed)
     assert match  # every line matches; what is wrong with it shows in the keys
     digits = (match["count"] or "1").lstrip("0")
     if not digits:
         raise InputError("the count must be 1 or more")
     count = int(digits[:12])  # any longer count is far past the limit too
+    return _parse_keys(match["keys"].strip()), count, float(match["seconds"]) if match["seconds"] else None
 
-    keys = match["keys"].strip()
-    if keys == "-":
-        return "", count
-    if not keys:
+
+def _parse_keys(text: str) -> str:
+    if text == "-":
+        return ""
+    if not text:
         raise InputError("it has no keys; write - for no key")
-    if "*" in keys or any(letter.isdigit() for letter in keys):
-        raise InputError("write the keys, then * and a whole number of frames, as in wl*3")
-    keys = "".join(part.strip() for part in keys.split("+"))
-    held = held_keys(list(keys.replace(" ", "")), "")
-    if " " in keys:
-        raise InputError("a space is ambiguous; write wl for keys held together, or w,l for one after the other")
-    if len(held) != len(keys) or not held:
+    held: dict[str, float] = {}
+    named = 0
+    for term in text.split("+"):
+        keys, colon, amount = (part.strip() for part in term.partition(":"))
+        if "*" in term or any(letter.isdigit() for letter in keys):
+            raise InputError("write the keys, then * and a whole number of frames or seconds, as in wl*3 or w:0.5*2s")
+        letters = held_keys(list(keys.replace(" ", "")), "")
+        if " " in keys or " " in amount:
+            raise InputError("a space is ambiguous; write w+l for keys held together, or w,l for one after the other")
+        if colon and not (keys and re.fullmatch(_NUMBER, amount) and 1e-6 <= float(amount) <= MAX_AMOUNT):
+            raise InputError(f"an amount follows its keys, and is above 0 and at most {MAX_AMOUNT}, as in w:0.5")
+        held |= dict.fromkeys(letters, round(float(amount or 1), 6))
+        named += len(keys)
+    if len(held) != named or not held:
         raise InputError("name each key once; write w*2 to hold a key for two frames")
-    return held, count
+    whole = "".join(key for key in sorted(held) if held[key] == 1)
+    others = [f"{key}:{held[key]:f}".rstrip("0").rstrip(".") for key in sorted(held) if held[key] != 1]
+    return "+".join(filter(None, [whole, *others]))
 
 
 def _check_frames(frames: int, field: str) -> None:

@@ -1,10 +1,20 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.keys import KEYS, MAX_SCRIPT_FRAMES, held_keys, parse_actions, parse_chunk_script
+from worldreel.engine.inputs.camera import STEP, Rig
+from worldreel.engine.inputs.keys import (
+    KEYS,
+    MAX_SCRIPT_FRAMES,
+    amounts,
+    held_keys,
+    parse_actions,
+    parse_chunk_script,
+    parse_entry,
+)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +38,37 @@ def test_a_script_as_people_type_it(text):
 
 
 @pytest.mark.parametrize(
+    ("text", "entries"),
+    [
+        ("l:0.25*2", ["l:0.25"] * 2),
+        ("J : .50 + d", ["d+j:0.5"]),
+        ("wd:2 x2 s:1", ["d:2+w:2", "d:2+w:2", "s"]),
+        ("w:10*1s l*0.5s", ["w:10"] * 5 + ["l"] * 2),  # entry 0 takes no time
+        ("-,w*0.4s,s*0.4s,a*0.2s", ["", "w", "w", "s", "a"]),  # rounding does not pile up
+        ("w*2 s", ["w", "w", "s"]),
+    ],
+)
+def test_amounts_and_seconds(text, entries):
+    assert parse_actions(text) == entries
+    assert [parse_entry(entry, "actions") for entry in entries] == entries
+
+
+def test_seconds_follow_the_frame_rate_and_a_walk_has_no_entry_0():
+    assert (len(parse_actions("w*2s", fps=24)), len(parse_actions("w*2s", from_image=False))) == (13, 8)
+
+
+def test_an_orbit_keeps_its_distance_from_a_point_ahead():
+    rig, positions = Rig(), []
+    for entry in parse_actions("d+j:0.5*120"):
+        rig.press(entry)
+        positions.append(rig.pose[:3, 3] / STEP)
+    centre = np.mean(positions, axis=0)
+    np.testing.assert_allclose(np.linalg.norm(positions - centre, axis=1), 19.1, atol=0.01)
+    np.testing.assert_allclose(rig.pose, np.eye(4), atol=1e-9)
+    assert centre[2] > 19
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         (" ,\n", "empty"),
@@ -40,6 +81,11 @@ def test_a_script_as_people_type_it(text):
         ("w*0", "1 or more"),
         *[(text, "whole number") for text in ("w*", "w6", "6*w", "w*-1", "w*1.5", "w*2*3", "w*1 000")],
         ("w*1,000", "entry 2"),
+        *[(text, "an amount follows") for text in ("w:", "w:0", "w:11", "w:-1", ":2", "w:1:2", "w:nan", "w:0,5")],
+        ("w:0.5 l:0.5", "space is ambiguous"),
+        ("w:0.5+w", "each key once"),
+        ("w,l*0.1s", "shorter than one latent frame"),
+        ("w*" + "9" * 400 + "s", "100,000 latent frames"),
         ("w*100001", "100,000 latent frames"),
         ("w*60000,s*60000", "100,000 latent frames"),
         pytest.param("w*" + "9" * 10_000, "100,000 latent frames", id="long count"),
@@ -102,7 +148,7 @@ def test_random_input_gives_canonical_entries_or_an_input_error():
 
     outcomes = set()
     for _ in range(2000):
-        text = "".join(rng.choices("wwaaLs**,,-+x 019\n;'\0\x1c\u00b2\u0663\ud800", k=rng.randint(0, 6)))
+        text = "".join(rng.choices("wwaaLs**,,-+x::. 019\n;'\0\x1c\u00b2\u0663\ud800", k=rng.randint(0, 6)))
         for parse, arguments in ((parse_actions, (text,)), (parse_chunk_script, (nested(3), 1, "script"))):
             try:
                 entries = parse(*arguments)
@@ -110,6 +156,7 @@ def test_random_input_gives_canonical_entries_or_an_input_error():
                 str(error).encode()  # it must be possible to send the message
                 outcomes.add((parse, "refused"))
             else:
-                assert entries and all(entry == "".join(sorted(set(entry) & set(KEYS))) for entry in entries)
+                assert entries and all(set(amounts(entry)) <= set(KEYS) for entry in entries)
+                assert [parse_entry(entry, "") for entry in entries] == entries
                 outcomes.add((parse, "read"))
     assert len(outcomes) == 4
