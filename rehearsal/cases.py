@@ -1,0 +1,27 @@
+"""What is rehearsed: a card, and the options of a server on it. Every model has the published text encoder."""
+
+from typing import Any, NamedTuple
+
+
+class Case(NamedTuple):
+    gpu: str
+    options: dict[str, Any]
+
+
+def case(gpu: str, ranks: int, model: str = "14b", **options: Any) -> Case:
+    return Case(gpu, {"model": f"random:{model}", "ranks": ranks, "device": "cuda", **options})
+
+
+CASES = {
+    "h100x4-exact": case("h100", 4),
+    "h100x4-fast": case("h100", 4, precision="fast", max_streams=1),
+    "h100x4-fp8": case("h100", 4, precision="fast", fp8_attention=True, max_streams=1),
+    "h100-exact": case("h100", 1),
+    "h100-fast": case("h100", 1, precision="fast", max_streams=1),
+    "h100-fp8": case("h100", 1, precision="fast", fp8_attention=True, max_streams=1),
+    "a100x4-fast": case("a100", 4, precision="fast", max_streams=1),
+    # The least memory that each model is meant to need.
+    "5090x4-fast": case("5090", 4, precision="fast"),
+    "l40sx2-fast": case("l40s", 2, precision="fast"),
+    "4080-small": case("4080", 1, "1.3b", precision="fast", text_encoder="host"),
+}

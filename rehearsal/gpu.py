@@ -1,0 +1,111 @@
+"""A card that is not there. Its tensors have shapes and no values, and it notes every launch and allocation."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor, FakeTensorMode
+
+from rehearsal.allocator import Block, Pool
+from rehearsal.operators import launches, on_card
+from rehearsal.shortcuts import Layout, describe
+from rehearsal.tape import Entry, Launch, Stage
+from worldreel.engine.ledger.peaks import Card
+
+aten = torch.ops.aten
+
+
+class Gpu(FakeTensorMode):
+    def __init__(self, card: Card) -> None:
+        super().__init__(allow_non_fake_inputs=True)
+        self.card = card
+        self.tape: list[Entry] = []
+        self.pool = self.main_pool = Pool()  # a graph that is being recorded has another
+        self.graph_pools: list[Pool] = []
+        self.peak = 0
+        self._held: dict[int, tuple[Pool, Block]] = {}
+        self._journal: list[tuple[int, int | None]] = []  # each allocation's name, with its size or None once freed
+        self._answers: dict[Hashable, tuple[Layout, list[Launch]]] = {}
+        self._inside = False  # of an operator, whose shape function may call others
+
+    def may_turn_const(self, t: Tensor) -> bool:
+        return False  # a constant would be computed on the real device
+
+    @property
+    def needed(self) -> int:
+        """What the allocator could not give back to the driver now."""
+        return self.main_pool.reserved - self.main_pool.idle + sum(pool.reserved for pool in self.graph_pools)
+
+    def dispatch(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "profiler" and isinstance(args[0], str) and args[0].startswith("worldreel."):
+            self.tape.append(Stage(args[0].removeprefix("worldreel.")))
+        if self._inside or func.namespace in ("prim", "profiler"):
+            return super().dispatch(func, types, args, kwargs)
+        if func is aten._local_scalar_dense.default:  # so that checks pass: all is finite, and every error is 0
+            return True if args[0].dtype == torch.bool else 0
+        inputs: list[Tensor] = []
+        question: tuple = func, describe(args, inputs), describe(tuple(kwargs.items()), inputs)
+        if func is aten.as_strided.default:  # the one view whose offset is not counted from its input's
+            question += (args[0].storage_offset(),)
+        if answer := self._answers.get(question):
+            result, launched = answer[0].make(self, inputs), answer[1]
+        else:
+            result = self._work_out(func, types, args, kwargs)
+            launched = launches(func, args, kwargs, result)
+            if isinstance(result, FakeTensor) and all(map(self.is_our_fake, inputs)):
+                self._answers[question] = Layout.of(result, inputs), launched
+        self.tape += launched
+        for output in on_card(result):
+            storage = output.untyped_storage()
+            if storage._cdata not in self._held:
+                self._note(storage._cdata, storage.nbytes())
+                weakref.finalize(storage, self._note, storage._cdata, None)
+        return result
+
+    def _work_out(self, func: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
+        self._inside = True
+        try:
+            if func is aten._scaled_mm.out:  # only its twin has a shape function, which also checks the arguments
+                super().dispatch(aten._scaled_mm.default, types, args, {k: v for k, v in kwargs.items() if k != "out"})
+                return kwargs["out"]
+            result: Any = super().dispatch(func, types, args, kwargs)
+            if func is aten.convolution.default and args[0].is_cuda and 1 in (args[0].stride(1), args[1].stride(1)):
+                layout = torch.channels_last if result.ndim == 4 else torch.channels_last_3d  # as cuDNN answers
+                with self:
+                    return torch.empty(result.shape, dtype=result.dtype, device=result.device, memory_format=layout)
+            return result
+        finally:
+            self._inside = False
+
+    def _note(self, name: int, size: int | None) -> None:
+        self._journal.append((name, size))
+        if size is None:
+            pool, block = self._held.pop(name)
+            pool.give_back(block)
+        else:
+            self._held[name] = self.pool, self.pool.take(size)
+            self.peak = max(self.peak, self.needed)
+
+    def remember(self, function: Callable[..., Tensor], key: Callable[..., Hashable]) -> Callable[..., Tensor]:
+        """Run a function once for each key, and from then on only repeat its launches and allocations."""
+        known: dict[Hashable, tuple[list[Entry], list[tuple[int, int | None]], Layout]] = {}
+
+        def call(*args: Any) -> Tensor:
+            if key(*args) not in known:
+                start, self._journal = len(self.tape), []
+                result = function(*args)
+                kept = {name: index for index, (name, _) in enumerate(self._journal) if name in self._held}
+                passing = [step for index, step in enumerate(self._journal) if index not in kept.values()]
+                known[key(*args)] = self.tape[start:], passing, Layout.of(result, [])  # type: ignore[arg-type]
+                return result
+            tape, passing, layout = known[key(*args)]
+            self.tape += tape
+            for name, size in passing:
+                if size is not None or -name in self._held:
+                    self._note(-name, size)
+            return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=layout.device)
+
+        return call

@@ -1,0 +1,84 @@
+"""One case, in a process of its own: start a rank as the server does, and then make chunks as users would."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from rehearsal import cuda
+from rehearsal.cases import Case
+from rehearsal.compilers import Compilers
+from rehearsal.gpu import Gpu
+from rehearsal.tape import Entry
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.config import EngineConfig
+from worldreel.engine.inputs.camera import Rig, default_intrinsics
+from worldreel.engine.ledger.peaks import CARDS
+from worldreel.engine.link.messages import Load, Open, Ready, Step
+from worldreel.engine.ranks import startup
+from worldreel.engine.ranks.forward import COMMIT, Forward
+from worldreel.engine.ranks.runtime import Runtime
+from worldreel.engine.ranks.stream import Stream
+from worldreel.engine.shapes import UMT5_XXL, Size
+
+PHOTOGRAPHS = Size(832, 464), Size(720, 544), Size(768, 512)  # what 16:9, 4:3 and 3:2 get
+
+
+@dataclass
+class Performance:
+    config: EngineConfig
+    spec: ModelSpec
+    ready: Ready
+    peak: int
+    compiled: int
+    recompiled: int  # after the warm-up, while users would wait
+    kernels: int
+    new_moves: list[Entry]  # a steady chunk whose camera moves are all new
+    held_keys: list[Entry]  # and one that repeats them
+
+
+def forward_key(forward: Forward, stream: Stream, latent: torch.Tensor, step: int, *rest: object) -> tuple:
+    """Forwards that differ only in their slot or noise level launch the same."""
+    return stream.size, forward.preset.visible_frames(stream.chunk), step == COMMIT
+
+
+def make_chunk(runtime: Runtime, gpu: Gpu, turn: float, prompt: str | None = None) -> list[Entry]:
+    """Each `turn` gives moves of its own, which differ from frame to frame."""
+    gpu.tape = []
+    motions = [tuple((Rig().press("w") + turn + frame).flat) for frame in range(runtime.spec.preset.chunk_frames)]
+    list(runtime.run_chunk(Step(slot=0, motions=motions, prompt=prompt)))
+    return gpu.tape
+
+
+def start_stream(runtime: Runtime, gpu: Gpu, size: Size, chunks: int) -> None:
+    opened = Open(slot=0, size=size, seed=0, intrinsics=default_intrinsics(size))
+    runtime.open(opened, torch.zeros(3, size.height, size.width))
+    for chunk in range(chunks):
+        make_chunk(runtime, gpu, 0, None if chunk else "a lake")
+
+
+def perform(case: Case, layers: int | None, folder: Path) -> Performance:
+    config = EngineConfig(**case.options, data_dir=folder)
+    spec = find_model(config)
+    spec = replace(spec, umt5=UMT5_XXL, dit=replace(spec.dit, layers=layers or spec.dit.layers))
+    os.environ.update(RANK="0", LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(config.ranks))
+    gpu = Gpu(CARDS[case.gpu])
+    cuda.pretend_cuda(gpu, config.ranks)
+    cuda.pretend_peers(gpu, config.ranks)
+    compilers = Compilers(gpu)
+    startup.int = lambda value: gpu.card.free_bytes if torch.is_tensor(value) else int(value)  # type: ignore
+    Forward.__call__ = gpu.remember(Forward.__call__, forward_key)  # type: ignore[method-assign]
+
+    with gpu, torch.no_grad():
+        load = Load(config=config, spec=spec, store=folder / "store", group_id="rehearsal")
+        runtime, ready = startup.start_runtime(load, lambda: None)
+        compiled, kernels = compilers.functions, len(compilers.kernels)
+        for size in PHOTOGRAPHS:
+            start_stream(runtime, gpu, size, 2)
+            runtime.close(0)
+        start_stream(runtime, gpu, config.largest, spec.preset.first_steady_chunk)
+        new_moves, held_keys = make_chunk(runtime, gpu, 0.5), make_chunk(runtime, gpu, 0.5)
+    recompiled = compilers.functions - compiled + len(compilers.kernels) - kernels
+    return Performance(config, spec, ready, gpu.peak, compiled, recompiled, kernels, new_moves, held_keys)
