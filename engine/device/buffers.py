@@ -10,21 +10,25 @@ from torch import Tensor
 class Buffers:
     """Named tensors. The same name and shape always give the same memory, with whatever was left in it.
 
-    A name keeps its first allocation for good; on CUDA that is made by the warm-up, at the largest size. A larger
-    request gets memory of its own, which lasts until `trim`.
+    A name keeps its allocation for good, and a larger request gets memory of its own, which lasts until `trim`.
+    Only while `growing`, which a warm-up is before it records anything, does a larger request replace it.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.growing = device, False
         self._home: dict[Hashable, Tensor] = {}
         self._spill: dict[Hashable, Tensor] = {}
+        self._latest: dict[Hashable, Tensor] = {}  # what each name last gave, since `trim`
 
     def get(self, name: Hashable, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         count = math.prod(shape)
-        store = self._spill if name in self._home and len(self._home[name]) < count else self._home
+        self._latest.pop(name, None)
+        store = self._spill if name in self._home and len(self._home[name]) < count and not self.growing else self._home
         if name not in store or len(store[name]) < count:
+            store.pop(name, None)  # first, so that the old and the new need not both fit
             store[name] = torch.empty(count, dtype=dtype, device=self.device)
-        return store[name][:count].view(*shape)
+        self._latest[name] = store[name][:count].view(*shape)
+        return self._latest[name]
 
     def put(self, name: Hashable, value: Tensor) -> Tensor:
         """Copy a tensor in without waiting for the device."""
@@ -34,5 +38,15 @@ class Buffers:
         """A copy to a GPU is only asynchronous from pinned memory."""
         return value.contiguous().pin_memory() if self.device.type == "cuda" and value.is_cpu else value
 
+    def allocate_like(self, other: "Buffers") -> None:
+        for name, tensor in other._home.items():
+            self.get(name, tensor.shape, tensor.dtype)
+
+    def copy_from(self, other: "Buffers") -> None:
+        """Take over the contents of every tensor that `other` has in use."""
+        for name, tensor in other._latest.items():
+            self.get(name, tensor.shape, tensor.dtype).copy_(tensor)
+
     def trim(self) -> None:
         self._spill.clear()
+        self._latest.clear()
