@@ -1,5 +1,7 @@
 """The only place that calls collectives. A group of one returns what it is given."""
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -12,12 +14,22 @@ class Group:
 
     def exchange(self, x: Tensor) -> Tensor:
         """Send x[r] to rank r. Row r of the result came from rank r."""
+        return self.start_exchange(x, overlap=False)()
+
+    def start_exchange(self, x: Tensor, overlap: bool = True) -> Callable[[], Tensor]:
+        """Returns a function that waits for the result. With `overlap`, work queued until then runs beside it."""
         if self.size == 1:
-            return x
+            return lambda: x
         sent = x.contiguous().view(torch.uint8)  # as bytes, since FP8 is not a collective's type
         received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent)
-        return received.view(x.dtype)
+        under_way = dist.all_to_all_single(received, sent, async_op=overlap)
+
+        def finish() -> Tensor:
+            if overlap:
+                under_way.wait()
+            return received.view(x.dtype)
+
+        return finish
 
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's x, stacked."""
