@@ -1,31 +1,36 @@
 """The first image: from a file's bytes to the picture a viewer would show, and from that to the model's input."""
 
 import io
+import re
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image
 from pillow_heif import register_heif_opener
 
 from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.viewer import Turn, as_shown
 
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 120_000_000
 MAX_IMAGE_SIDE = 65_535  # every row costs memory, however few pixels it has
-BACKGROUND = (255, 255, 255)
 
 # An allow-list: Pillow knows many more, and hands some of them (EPS) to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
 _FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF or PNM"
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+_UPRIGHT = {  # by EXIF orientation
+    2: Turn(-1, 1),
+    3: Turn(-1, -1),
+    4: Turn(1, -1),
+    5: Turn(1, 1, swapped=True),
+    6: Turn(1, -1, swapped=True),
+    7: Turn(-1, -1, swapped=True),
+    8: Turn(-1, 1, swapped=True),
 }
+_JPEG_END = b"\xff\xd9"
+_JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # the others belong to a scan's own data
+_JPEG_SCAN, _JPEG_TABLES = b"\xff\xda", (b"\xff\xc4", b"\xff\xdb", b"\xff\xdd")
+_JPEG_NOISE = b"".join(bytes(range(37, 255, 3)) + bytes([0xFF, restart]) for restart in range(0xD0, 0xD8))
 
 register_heif_opener()
 # Pillow starts warning below our own limit, at the size of a 108-megapixel phone photo.
@@ -39,9 +44,8 @@ def read_image(data: bytes, field: str = "image") -> np.ndarray:
     if len(data) > MAX_IMAGE_BYTES:
         raise InputError(f"the file is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB", field)
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
-            _check_size(*image.size, field)
-            return np.array(_as_shown(image))
+        with _decode(data, field) as image:
+            return as_shown(image, _turn_upright(image))
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -51,6 +55,15 @@ def read_image(data: bytes, field: str = "image") -> np.ndarray:
     except Exception as error:  # each decoder has its own exceptions for a broken file
         cause = str(error).strip() or type(error).__name__
         raise InputError(f"the image is damaged or cut short ({cause})", field) from error
+
+
+def count_pixels(data: bytes) -> int:
+    """From the header alone, to know what `read_image` will cost. 0 for a file that it will refuse at once."""
+    try:
+        with _open(data, "image") as image:
+            return image.width * image.height
+    except Exception:
+        return 0
 
 
 def fit_image(image: np.ndarray, width: int, height: int) -> np.ndarray:
@@ -80,74 +93,50 @@ def _cubic_taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
     return taps.clip(0, source - 1).astype(np.intp), weights
 
 
-def _check_size(width: int, height: int, field: str) -> None:
+def _open(data: bytes, field: str) -> Image.Image:
+    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    width, height = image.size
     if width * height > MAX_IMAGE_PIXELS:
         raise InputError(f"{width}x{height} is more than the limit of {MAX_IMAGE_PIXELS:,} pixels", field)
     if max(width, height) > MAX_IMAGE_SIDE:
         raise InputError(f"{width}x{height} has a side longer than the limit of {MAX_IMAGE_SIDE:,} pixels", field)
+    return image
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def _decode(data: bytes, field: str) -> Image.Image:
+    image = _open(data, field)
     if image.info.get("default_image"):
         image.seek(1)  # an animated PNG whose still image is only a stand-in for old viewers
-    image.load()
-    turn = _turn_upright(image)
-    profile = image.info.get("icc_profile")
-
-    if image.mode.startswith(("I", "F")):
-        image = _deep_grey_to_8_bits(image)
-    plain_mode = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
-    alpha = None
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        alpha = image.getchannel("A")
-    if image.mode != plain_mode:
-        image = image.convert(plain_mode)
-
-    image = _to_srgb(image, profile)
-    if alpha is not None:
-        image = Image.composite(image, Image.new("RGB", image.size, BACKGROUND), alpha)
-    return image if turn is None else image.transpose(turn)
+    try:
+        image.load()
+    except OSError:
+        if image.format not in ("JPEG", "MPO"):
+            raise
+        # Some cameras leave out the end marker. Given one, libjpeg makes up whatever is missing, so every pixel is
+        # there only if noise before the marker changes nothing.
+        image.close()
+        scans = data[: _end_of_scans(data)]
+        with_noise = _open(scans + _JPEG_NOISE + _JPEG_END, field).histogram()
+        image = _open(scans + _JPEG_END, field)
+        if image.histogram() != with_noise:
+            raise
+    return image
 
 
-def _turn_upright(image: Image.Image) -> Image.Transpose | None:
+def _end_of_scans(jpeg: bytes) -> int:
+    """Where a JPEG's picture ends, and whatever a camera appended begins."""
+    position, scanning = 2, False
+    while (marker := _JPEG_MARKER.search(jpeg, position)) is not None:
+        if scanning and marker[0] not in (_JPEG_SCAN, *_JPEG_TABLES):
+            return marker.start()
+        scanning |= marker[0] == _JPEG_SCAN
+        position = marker.end() + int.from_bytes(jpeg[marker.end() : marker.end() + 2])
+    return len(jpeg)
+
+
+def _turn_upright(image: Image.Image) -> Turn:
     # Not ImageOps.exif_transpose: it also rewrites the other tags, and fails on those that cameras get wrong.
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1), Turn())
     except Exception:  # viewers show a picture whose metadata is broken
-        return None
-
-
-def _deep_grey_to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale 12-bit, 16-bit, 32-bit and float grey, which Pillow's `convert` would clip at 255."""
-    samples = np.asarray(image)
-    grey = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0)
-    tiff_tags = getattr(image, "tag_v2", {})
-    if image.mode.startswith("I;16"):
-        white = 2 ** tiff_tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
-    elif image.format == "PPM" and image.mode == "I":
-        white = 65_535
-    else:
-        # These files do not say what white is. Take the first usual scale that fits; float highlights may overshoot.
-        scales, headroom = ((1, 255, 65_535), 16) if image.mode == "F" else ((255, 65_535, 2**31 - 1), 1)
-        brightest = grey.max()
-        white = next((scale for scale in scales if brightest <= scale * headroom), scales[-1])
-    np.clip(grey, 0, white, out=grey)
-    grey *= 255 / white
-    levels = np.rint(grey, out=grey).astype(np.uint8)
-    if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # a scanner's "white is zero"
-        levels = 255 - levels
-    result = Image.fromarray(levels)
-    if "transparency" in image.info:
-        result.putalpha(Image.fromarray(samples != image.info["transparency"]))
-    return result
-
-
-def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile:
-        try:
-            source, srgb = ImageCms.getOpenProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-            return ImageCms.buildTransform(source, srgb, image.mode, "RGB").apply(image)
-        except ImageCms.PyCMSError:
-            pass  # viewers ignore a profile that is broken, or is for another colour space
-    return image if image.mode == "RGB" else image.convert("RGB")
+        return Turn()

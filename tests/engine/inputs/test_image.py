@@ -9,12 +9,17 @@ import pytest
 from PIL import Image
 
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.image import MAX_IMAGE_BYTES, fit_image, read_image
+from worldreel.engine.inputs.image import MAX_IMAGE_BYTES, count_pixels, fit_image, read_image
 
 TESTS = Path(__file__).parents[2]
 COLOURS = np.array([[(200, 0, 0), (0, 200, 0)], [(0, 0, 200), (128, 128, 128)]], np.uint8)
 GREYS = np.array([[0, 64], [128, 255]], np.uint8)
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM"]
+
+
+@pytest.fixture(autouse=True)
+def several_bands(monkeypatch):
+    monkeypatch.setattr("worldreel.engine.inputs.viewer.BAND_PIXELS", 900)
 
 
 def patches(values=COLOURS):
@@ -202,7 +207,7 @@ def test_an_animated_png_shows_its_animation_not_its_stand_in():
 def test_refusals_name_the_field_and_the_cause(data, cause):
     with pytest.raises(InputError, match=cause) as refusal:
         read_image(data, "input_reference")
-    assert refusal.value.field == "input_reference"
+    assert refusal.value.field == "input_reference" and count_pixels(data) == 0
 
 
 def test_too_many_bytes():
@@ -235,6 +240,19 @@ def test_damage_gives_a_picture_or_an_input_error(format):
         else:
             assert (image.dtype, image.shape[2:]) == (np.uint8, (3,)) and image.size
     assert refused
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"optimize": True}])
+def test_a_jpeg_needs_all_its_pixels_but_not_its_end_marker(options):
+    thumbnail = b"Exif\0\0II*\0\x08\0\0\0" + bytes(6) + saved(patches(), "JPEG")  # with markers of its own
+    whole = saved(Image.open(TESTS / "data/photo.jpg").resize((96, 64)), "JPEG", exif=thumbnail, **options)
+    for trailer in (b"", b"\0\0\x01\x0aImage_UTC_Data" + bytes(range(255, 0, -1)) + b"SEFT", saved(patches(), "JPEG")):
+        assert np.array_equal(read_image(whole[:-2] + trailer), read_image(whole))
+    last_restart = [whole.rindex(b"\xff\xd2")] if "restart_marker_rows" in options else []
+    for length in [len(whole) * 3 // 4, len(whole) - 40, *last_restart]:
+        with pytest.raises(InputError, match="cut short"):
+            read_image(whole[:length])
+        assert count_pixels(whole[:length]) == 96 * 64
 
 
 def test_fit_matches_the_golden_image():
