@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+from worldreel.engine.inputs.colour import srgb_table
+
 BACKGROUND = (255, 255, 255)
 BAND_PIXELS = 2**20  # converted at a time, so that only the stored picture and the result are ever whole
 
@@ -21,11 +23,11 @@ class Turn(NamedTuple):
 
 
 def as_shown(image: Image.Image, turn: Turn) -> np.ndarray:
-    """uint8 (H, W, 3)."""
+    """uint8 (H, W, 3). The colours are those of the `icc_profile` in the image's info, or else its `nclx_profile`."""
     mode = "L" if image.mode.startswith(("1", "I", "F")) or image.mode in ("L", "LA") else "RGB"
     mode = "CMYK" if image.mode == "CMYK" else mode
     white = _white_level(image) if image.mode.startswith(("I", "F")) else None
-    to_srgb = _srgb_transform(image.info.get("icc_profile"), mode)
+    to_srgb = _srgb_transform(image.info, mode)
 
     shown = np.empty((*(image.size if turn.swapped else image.size[::-1]), 3), np.uint8)
     as_stored = (shown.swapaxes(0, 1) if turn.swapped else shown)[:: turn.y, :: turn.x]
@@ -38,7 +40,7 @@ def as_shown(image: Image.Image, turn: Turn) -> np.ndarray:
             band = Image.composite(to_srgb(band.convert(mode)), background, band.getchannel("A"))
         else:
             band = to_srgb(band.convert(mode))
-        as_stored[top : top + band.height] = band
+        as_stored[top : top + band.height] = np.asarray(band)
     return shown
 
 
@@ -76,9 +78,11 @@ def _deep_grey_to_8_bits(band: Image.Image, white: int, zero_is_white: bool) -> 
     return result
 
 
-def _srgb_transform(profile: bytes | None, mode: str) -> Callable[[Image.Image], Image.Image]:
-    if profile:
+def _srgb_transform(info: dict, mode: str) -> Callable[[Image.Image], Image.Image]:
+    if profile := info.get("icc_profile"):
         with suppress(ImageCms.PyCMSError):  # viewers ignore a profile that is broken, or is for another colour space
             source, srgb = ImageCms.getOpenProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
             return ImageCms.buildTransform(source, srgb, mode, "RGB").apply
-    return lambda band: band.convert("RGB")
+    codes = info.get("nclx_profile") or {}
+    table = srgb_table(codes.get("color_primaries"), codes.get("transfer_characteristics"))
+    return lambda band: band.convert("RGB") if table is None else band.convert("RGB").filter(table)

@@ -107,6 +107,12 @@ def test_a_colour_profile_is_converted_to_srgb(format):
     assert_shows(saved(patches(stored), format, icc_profile=linear_profile(b"RGB ")), shown, within)
 
 
+def test_a_wide_gamut_named_by_its_code_is_converted_too():
+    in_p3 = patches(np.full((2, 2, 3), (187, 97, 47), np.uint8))
+    data = saved(in_p3, "HEIF", quality=95, save_nclx_profile=True, color_primaries=12, transfer_characteristics=13)
+    assert_shows(data, [(200, 90, 30)] * 4, 4)
+
+
 def test_a_grey_profile_is_converted_too():
     assert_shows(saved(patches(GREYS), icc_profile=linear_profile(b"GRAY")), [0, 137, 188, 255], 1)
 

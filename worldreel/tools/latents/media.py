@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,38 +21,17 @@ def fit(pixels: np.ndarray, size: Size) -> np.ndarray:
     return np.asarray(ImageOps.fit(Image.fromarray(pixels), size, Image.Resampling.LANCZOS))
 
 
-@contextmanager
-def _open_video(path: Path) -> Iterator[Any]:
-    import av  # only videos need it
-
-    try:
-        # Given a name, FFmpeg would take the "12:" of "12:30.mp4" for a protocol.
-        with path.open("rb") as file, av.open(file, metadata_errors="ignore") as container:
-            if not container.streams.video:
-                raise InputError("has no video stream")
-            yield container.streams.video[0]
-    except av.FFmpegError as error:
-        raise InputError(f"not a readable video ({error.strerror})") from error
-
-
 def count_frames(path: Path, limit: int) -> int:
-    """A video's length, up to `limit`, without decoding it."""
-    with _open_video(path) as stream:
-        shown = (packet for packet in stream.container.demux(stream) if packet.size and not packet.is_discard)
-        return sum(1 for _ in islice(shown, limit))
+    from worldreel.tools.latents import video  # only videos need FFmpeg
+
+    return video.count_frames(path, limit)
 
 
 def read_video(path: Path, frames: int, size: Size) -> np.ndarray:
     """The first `frames` frames as a player shows them: (T, H, W, 3)."""
-    clip = []
-    with _open_video(path) as stream:
-        for frame in islice(stream.container.decode(stream), frames):
-            width = round(frame.width * (stream.sample_aspect_ratio or 1))
-            pixels = frame.to_ndarray(format="rgb24", width=width)
-            clip.append(fit(np.rot90(pixels, round(frame.rotation / 90)), size))
-    if len(clip) < frames:
-        raise InputError(f"has {len(clip)} frames, and a sample needs {frames}")
-    return np.stack(clip)
+    from worldreel.tools.latents import video
+
+    return np.stack([fit(frame, size) for frame in video.read_frames(path, frames)])
 
 
 @contextmanager
