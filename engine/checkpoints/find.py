@@ -1,9 +1,10 @@
 """From `--model` to a `ModelSpec`. No torch here."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 from worldreel.engine import presets
@@ -11,15 +12,21 @@ from worldreel.engine.checkpoints import layouts, names, published, sizes
 from worldreel.engine.checkpoints.card import read_card
 from worldreel.engine.checkpoints.fingerprint import fingerprint
 from worldreel.engine.checkpoints.layouts import Base, Part
+from worldreel.engine.checkpoints.locate import DEMO, Place, locate
 from worldreel.engine.checkpoints.published import Published
-from worldreel.engine.checkpoints.repository import Folder, open_repository
+from worldreel.engine.checkpoints.repository import Folder
 from worldreel.engine.checkpoints.spec import ModelFiles, ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
 from worldreel.engine.presets import Preset
 from worldreel.engine.shapes import DIT_SHAPES, UMT5_XXL, DitShape, VaeShape, parse_size
 
-DEMO = Path(__file__).parents[1] / "demo"
+log = logging.getLogger("worldreel.models")
+
+GUESS = (
+    "%s does not say how it is sampled, so the preset %r is a guess. A model that was not distilled to a few causal "
+    "steps gives no usable video with it. Choose with --preset"
+)
 
 
 def find_model(config: EngineConfig, weights: bool = True) -> ModelSpec:
@@ -64,12 +71,12 @@ def random_model(config: EngineConfig) -> ModelSpec:
 
 def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> ModelSpec:
     """Everything that can be refused from listings is refused before any weights are downloaded."""
-    dit, known = locate_dit(config.model)
+    dit, named = locate_dit(config)
     repository = dit.repository
     dit_config = sizes.dit_config(dit.config)
     tensors = {} if sizes.describes_dit(dit_config) else names.dit_tensors(dit.open())
     camera = (dit_config.get("in_channels") or sizes.size_of(tensors, "patch_embedding.weight", 1)) != 16
-    known = known or by_layout(dit, camera, tensors)
+    known = named or by_layout(dit, camera, tensors)
     base = locate_base(config.base_model, repository, known, camera)
 
     if tensors:
@@ -92,9 +99,14 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
         config.check_heads(shape.heads)
         repository.fetch(images)
         text.repository.read_json(base.tokenizer)
-        for part in (dit, base.vae, text):
-            part.repository.fetch_weights(part.files)
-            part.open()  # a damaged file is better found here than by every rank
+        tensors = names.dit_tensors(dit.fetch())
+        names.vae_tensors(base.vae.fetch())
+        names.umt5_tensors(text.fetch())
+        for used in {repository, text.repository}:
+            used.keep()
+    # The two published generations have the same shapes and configs, so there a config settles nothing.
+    if not (chosen or named) and ("num_frames_per_block" not in dit_config or shape in DIT_SHAPES.values()):
+        log.warning(GUESS, config.model, known.preset if known else "default")
     return ModelSpec(
         name=config.model,
         source=config.model,
@@ -102,7 +114,7 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
         vae=vae,
         umt5=umt5,
         preset=preset,
-        tokenizer=text.repository.root / base.tokenizer,
+        tokenizer=text.repository.path(base.tokenizer),
         files=ModelFiles(dit.paths, base.vae.paths, text.paths),
         description=card.description or (known.description if known else ""),
         native_size=parse_size(card.size, "model") if card.size else None,
@@ -110,22 +122,29 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
         play_chunk_frames=card.play_chunk_frames,
         lens=card.lens,
         repaints=card.repaints,
-        fingerprint=fingerprint(names.dit_tensors(dit.open())) if weights else "",
-        start_images=tuple(repository.root / image for image in images),
+        fingerprint=fingerprint(tensors) if weights else "",
+        start_images=tuple(map(repository.path, images)),
     )
 
 
-def locate(name: str) -> Folder:
-    return Folder(DEMO) if name == "demo" else open_repository(name)
+def locate_dit(config: EngineConfig) -> tuple[Part, Published | None]:
+    def is_whole(place: Place) -> bool:
+        layouts.find_dit(place).open()
+        if config.base_model is None:
+            has_base(place)
+        return True
+
+    supported(published.by_name([PurePath(config.model.partition("@")[0])]))  # without asking the hub
+    place = locate(config.model, is_whole)
+    known = supported(published.by_name(place.aliases))
+    dit = layouts.find_dit(place)
+    return dit, known or supported(published.by_name(map(PurePath, dit.files[:1])))
 
 
-def locate_dit(name: str) -> tuple[Part, Published | None]:
-    path = Path(name).expanduser().absolute()
-    known = supported(published.by_name(str(path)))
-    if name != "demo" and path.is_file():
-        return layouts.find_dit(Folder(path.parent), path.name), known
-    dit = layouts.find_dit(locate(name))
-    return dit, known or supported(published.by_name(dit.files[0]) if dit.files else None)
+def has_base(place: Place) -> bool:
+    """Whether it has the shared parts. Raises if it has only some."""
+    base = layouts.find_base(place.repository)
+    return bool(base and base.vae.open() and base.umt5.open())
 
 
 def supported(model: Published | None) -> Published | None:
@@ -148,7 +167,7 @@ def locate_base(name: str | None, repository: Folder, known: Published | None, c
         return own
     default = known.base if known else published.LINGBOT_BASE if camera else published.WAN_BASE
     with blaming("base_model"):
-        base = layouts.find_base(locate(default if name is None else name))
+        base = layouts.find_base(locate(default if name is None else name, has_base).repository)
         if base is None:
             raise InputError(f"{name or default} has no VAE, text encoder or tokenizer")
         return base

@@ -11,6 +11,7 @@ import numpy as np
 from worldreel.engine.checkpoints.files.reading import read_tensors
 from worldreel.engine.checkpoints.files.tensors import StoredTensor
 from worldreel.engine.checkpoints.names import Tensors
+from worldreel.engine.checkpoints.quantised import Scaled
 
 SAMPLE = 4096  # values of each tensor
 
@@ -18,6 +19,7 @@ SAMPLE = 4096  # values of each tensor
 def fingerprint(tensors: Tensors) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
+        tensor = tensor.storage.weight if isinstance(tensor.storage, Scaled) else tensor  # scales are positive
         top_bytes = np.frombuffer(first_values(tensor), np.uint8)[tensor.itemsize - 1 :: tensor.itemsize]
         digest.update(f"{name}{list(tensor.shape)}".encode() + np.packbits(top_bytes >> 7).tobytes())
     return digest.hexdigest()[:16]

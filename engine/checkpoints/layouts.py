@@ -1,10 +1,13 @@
 """Where each layout keeps the parts of a model."""
 
+import glob
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from worldreel.engine.checkpoints.files import Checkpoint
+from worldreel.engine.checkpoints.locate import Place
 from worldreel.engine.checkpoints.published import PUBLISHED
 from worldreel.engine.checkpoints.repository import Folder
 from worldreel.engine.errors import InputError
@@ -13,6 +16,8 @@ ORIGINAL_VAE = "Wan2.1_VAE.pth"
 ORIGINAL_UMT5 = "models_t5_umt5-xxl-enc-bf16.pth"
 TOKENIZERS = ("tokenizer/tokenizer.json", "google/umt5-xxl/tokenizer.json")
 DIT_FOLDERS = ("transformer/", "transformers/", "")  # diffusers', the original 14B's, and everyone else's
+UNDISTILLED_FOLDERS = ("low_noise_model/", "transformer_causal/")  # found only to be refused by name
+SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,24 @@ class Part:
     def require(self) -> None:
         if not self.files:
             raise InputError(f"{self.repository.name} has no weights for the {self.label}")
+        if (shard := SHARD.fullmatch(self.files[0])) and len(self.files) < int(shard[2]):
+            raise InputError(
+                f"{self.repository.name} has only {len(self.files)} of the {self.label}'s {int(shard[2])} shards; "
+                "finish the download"
+            )
 
     def open(self) -> Checkpoint:
         self.require()
         return self.repository.open(self.files)
 
+    def fetch(self) -> Checkpoint:
+        """Download it if need be, and open it: a damaged file is better found here than by every rank."""
+        self.repository.fetch_weights(self.files)
+        return self.open()
+
     @property
     def paths(self) -> tuple[Path, ...]:
-        return tuple(self.repository.root / file for file in self.files)
+        return tuple(self.repository.path(file) for file in self.files)
 
 
 class Base(NamedTuple):
@@ -43,18 +58,30 @@ class Base(NamedTuple):
     tokenizer: str
 
 
-def find_dit(repository: Folder, file: str | None = None) -> Part:
-    """`file` is the checkpoint, if the user named one."""
-    if file is not None:
-        return Part("DiT", repository, [file], repository.read_json("config.json"))
+def named_part(label: str, place: Place) -> Part:
+    """The part whose folder or file the user named. One shard stands for them all."""
+    repository, file = place.repository, place.file
+    files = repository.weights_in(place.folder) if file is None else [file]
+    if shard := SHARD.fullmatch(file or ""):
+        stem = glob.escape(shard[1])
+        files = repository.matching(f"{stem}.safetensors.index.json") or repository.matching(
+            f"{stem}-*-of-{shard[2]}.*"
+        )
+    return Part(label, repository, files, repository.read_json(place.folder + "config.json"))
+
+
+def find_dit(place: Place) -> Part:
+    repository = place.repository
+    if place.folder or place.file:
+        return named_part("DiT", place)
     for model in PUBLISHED:
         if model.file and repository.has(model.file):
             return Part("DiT", repository, [model.file], {})
-    for folder in DIT_FOLDERS:
+    for folder in DIT_FOLDERS + UNDISTILLED_FOLDERS:
         files = repository.weights_in(folder)
         if files or (folder and repository.has(folder + "config.json")):
             return Part("DiT", repository, files, repository.read_json(folder + "config.json"))
-    pickled = [file for suffix in ("pt", "pth", "ckpt") for file in repository.matching(f"*.{suffix}")]
+    pickled = [file for suffix in ("pt", "pth", "ckpt", "gguf") for file in repository.matching(f"*.{suffix}")]
     files = [file for file in pickled if file not in (ORIGINAL_VAE, ORIGINAL_UMT5)]
     if len(files) != 1:
         found = f"name one of {', '.join(files)}" if files else "looked in transformer/, transformers/ and at the top"
@@ -66,14 +93,28 @@ def dit_config_of(repository: Folder) -> dict[str, Any]:
     return next(filter(None, (repository.read_json(folder + "config.json") for folder in DIT_FOLDERS)), {})
 
 
-def find_base(repository: Folder) -> Base | None:
-    """None if the repository has none of the three parts."""
+def shared_parts(repository: Folder) -> tuple[Part, Part]:
+    """The VAE and the text encoder, each without files or config if it is not there."""
 
     def part(label: str, folder: str, original: str) -> Part:
         files, config = repository.weights_in(folder), repository.read_json(folder + "config.json")
         return Part(label, repository, files or [original] * repository.has(original), config)
 
-    vae, umt5 = part("VAE", "vae/", ORIGINAL_VAE), part("text encoder", "text_encoder/", ORIGINAL_UMT5)
+    return part("VAE", "vae/", ORIGINAL_VAE), part("text encoder", "text_encoder/", ORIGINAL_UMT5)
+
+
+def find_vae(place: Place) -> Part:
+    """A VAE that was named by itself, or else the VAE of the model that was named."""
+    if not (place.folder or place.file):
+        own, _ = shared_parts(place.repository)
+        if own.files or own.config:
+            return own
+    return named_part("VAE", place)
+
+
+def find_base(repository: Folder) -> Base | None:
+    """None if the repository has none of the three parts."""
+    vae, umt5 = shared_parts(repository)
     tokenizers = [file for file in TOKENIZERS if repository.has(file)]
     present = {
         f"VAE (vae/ or {ORIGINAL_VAE})": vae.files or vae.config,

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 
 from worldreel.engine.checkpoints.files import Checkpoint, StoredTensor
+from worldreel.engine.checkpoints.quantised import dequantised
+from worldreel.engine.checkpoints.recognise import UMT5, WAN_VAE, recognise, refuse_other, refuse_other_dit
 from worldreel.engine.errors import InputError
 
 Tensors = dict[str, StoredTensor]
@@ -64,15 +66,18 @@ def renamed(checkpoint: Checkpoint, rename: Callable[[str], str | None]) -> Tens
     for name, tensor in checkpoint.tensors.items():
         if (ours := rename(name)) is not None and tensors.setdefault(ours, tensor) is not tensor:
             raise InputError(f"{checkpoint.name} has {ours} twice: as {tensors[ours].name} and as {name}")
-    return tensors
+    return dequantised(tensors, checkpoint)
 
 
 def vae_tensors(checkpoint: Checkpoint) -> Tensors:
+    refuse_other(checkpoint, WAN_VAE)
     return renamed(checkpoint, vae_name)
 
 
 def umt5_tensors(checkpoint: Checkpoint) -> Tensors:
+    refuse_other(checkpoint, UMT5)
     tensors = renamed(checkpoint, lambda name: substitute(UMT5_RULES, name))
+    tensors.pop("spiece_model", None)  # ComfyUI keeps a tokenizer here
     if tied := tensors.pop("encoder.embed_tokens.weight", None):  # files hold either of the two, or both
         tensors.setdefault("shared.weight", tied)
     return tensors
@@ -83,7 +88,10 @@ def dit_prefix(checkpoint: Checkpoint) -> str:
     names = (WRAPPERS.sub("", name) for name in [*checkpoint.tensors, *checkpoint.unreadable])
     found = sorted({match[1] for name in names if (match := re.match(r"(|.*\.)blocks\.\d+\.self_attn\.", name))})
     if not found:
-        raise InputError(f"{checkpoint.name} holds no DiT with Wan's tensor names, such as blocks.0.self_attn.q.weight")
+        what = next((f"a {model}, and " for model in recognise(checkpoint).values()), "")
+        raise InputError(
+            f"{checkpoint.name} holds {what}no DiT with Wan's tensor names, such as blocks.0.self_attn.q.weight"
+        )
     best = [prefix for entry in DIT_ENTRIES for prefix in found if prefix.startswith(entry)]
     if len(found) > 1 and not best:
         raise InputError(f"{checkpoint.name} holds several DiTs, {found}; take one with `worldreel weights extract`")
@@ -99,4 +107,6 @@ def under(prefix: str, checkpoint: Checkpoint) -> Tensors:
 
 
 def dit_tensors(checkpoint: Checkpoint) -> Tensors:
-    return under(dit_prefix(checkpoint), checkpoint)
+    tensors = under(dit_prefix(checkpoint), checkpoint)
+    refuse_other_dit(tensors, checkpoint.name)
+    return tensors

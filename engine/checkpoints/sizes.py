@@ -46,6 +46,8 @@ def dit_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def describes_dit(config: dict[str, Any]) -> bool:
+    if config.get("_class_name") == "WanTransformer3DModel":
+        return False  # the same keys, but as a rule other tensors, which are better seen before a download
     return config.keys() >= {
         "num_attention_heads",
         "attention_head_dim",

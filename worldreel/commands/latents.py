@@ -21,7 +21,7 @@ Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
 @app.command()
 def encode(
     source: Annotated[Path, typer.Argument(metavar="DIR", help="Images, videos or crops. Sub-folders are labels.")],
-    vae: Annotated[str, typer.Option(help="A diffusers autoencoder, or a pipeline with one: a folder or a hub id.")],
+    vae: Annotated[str, typer.Option(help="A VAE or a model with one: a folder, a hub id, Wan's own file, or demo.")],
     size: Annotated[str, typer.Option(metavar="WxH", help="Pictures are scaled to cover this, then centre-cropped.")],
     out: Annotated[Path, typer.Option(help="The folder for the shards. A rerun resumes.")],
     shard_size: Annotated[int, typer.Option(help="Samples in a shard.")] = 4096,

@@ -17,7 +17,7 @@ File = Annotated[
     str,
     typer.Argument(
         metavar="FILE",
-        help="A .ckpt, .pt, .pth or .safetensors file, a shard index or folder, a URL, or hf://OWNER/REPO/PATH.",
+        help="A .ckpt, .pt, .pth or .safetensors file, a shard index, a URL, or whatever --model takes.",
     ),
 ]
 Prefix = Annotated[str, typer.Option(help="Only the tensors whose dotted names start with this.")]
@@ -30,10 +30,10 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print an index of the tensors, with file offsets.")] = False,
 ) -> None:
     """List a checkpoint without reading its tensors."""
-    from worldreel.engine.checkpoints.files import open_checkpoint
     from worldreel.tools.weights import describe
+    from worldreel.tools.weights.opening import open_weights
 
-    selection = open_checkpoint(file).select(prefix)
+    selection = open_weights(file).select(prefix)
     if as_json:
         print(json.dumps(describe.index(selection), indent=2))
     else:
@@ -54,11 +54,11 @@ def extract(
     from rich.filesize import decimal
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
-    from worldreel.engine.checkpoints.files import open_checkpoint
     from worldreel.tools.weights.extract import extract as write
+    from worldreel.tools.weights.opening import open_weights
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the partial file is removed
-    selection = open_checkpoint(file).select(prefix)
+    selection = open_weights(file).select(prefix)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         task = progress.add_task("", total=sum(tensor.nbytes for tensor in selection.tensors.values()))
@@ -68,7 +68,8 @@ def extract(
 
 
 def print_tree(selection: "Checkpoint") -> None:
-    from worldreel.tools.weights.describe import recognise, tree
+    from worldreel.engine.checkpoints.recognise import recognise
+    from worldreel.tools.weights.describe import tree
 
     tensors = list(selection.tensors.values())
     size, what = summary(tensors)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from worldreel.engine.checkpoints.files.archive import SIGNATURE
+from worldreel.engine.checkpoints.files.kinds import read_head, refuse_impostor
 from worldreel.engine.checkpoints.files.safetensors_format import list_safetensors, read_json
 from worldreel.engine.checkpoints.files.sources import LocalFile, Source
 from worldreel.engine.checkpoints.files.tensors import Checkpoint
@@ -34,13 +35,12 @@ def list_source(source: Source) -> Checkpoint:
 
 def list_file(source: Source) -> Checkpoint:
     """The first bytes decide, because `.ckpt` and `.bin` say nothing about a format."""
-    head = source.read(0, min(source.size, 32))
+    head = read_head(source)
     if head.startswith(SIGNATURE):
         return list_torch_file(source)
     if head[5:9] == b"\0\0\0{":
         return list_safetensors(source)
-    if head.startswith(b"version https://git-lfs"):
-        raise InputError(f"{source.name} is a Git LFS pointer, not the weights; run `git lfs pull`")
+    refuse_impostor(source)
     if head.startswith(b"\x80"):
         raise InputError(
             f"{source.name} is a bare pickle or in the format of PyTorch before 1.6, which is not read; "
@@ -51,6 +51,7 @@ def list_file(source: Source) -> Checkpoint:
 
 
 def list_index(index: Source) -> Checkpoint:
+    refuse_impostor(index)
     shard_of = read_json(index, 0, index.size).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
         raise InputError(f"{index.name} is not a shard index: it has no weight_map from tensors to files")
@@ -93,4 +94,5 @@ def merge(name: str, shards: list[Checkpoint]) -> Checkpoint:
         whole.tensors |= shard.tensors
         whole.unreadable |= shard.unreadable
         whole.foreign |= shard.foreign
+        whole.metadata |= shard.metadata
     return whole

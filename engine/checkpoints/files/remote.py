@@ -1,9 +1,12 @@
 """A file behind a URL or on the Hugging Face hub, read with HTTP Range requests."""
 
 import functools
+import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from urllib.parse import quote
 
 import httpx
@@ -12,12 +15,40 @@ from huggingface_hub import constants, get_token, hf_hub_url
 from worldreel.engine.checkpoints.files.sources import BLOCK, Source
 from worldreel.engine.errors import InputError
 
+log = logging.getLogger("worldreel.models")
+
+MAX_WAIT = 600.0  # seconds for which a server may keep asking us to come back
 RETRY_PAUSES = (0.0, 1.0, 4.0)  # seconds; a transfer that makes progress starts the count again
 HUB_FILE = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
 
 
 class Interrupted(Exception):
     """A failure that another attempt may get past."""
+
+    def __init__(self, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.headers = headers or {}
+
+
+class Patience:
+    """Waits as long as a busy server asks, up to a total."""
+
+    def __init__(self) -> None:
+        self.left = MAX_WAIT
+
+    def wait(self, headers: Mapping[str, str], name: str) -> bool:
+        """False at once if the reply names no time, or one that is too far off."""
+        asked, pause = headers.get("Retry-After", ""), None
+        with suppress(ValueError):
+            pause = max(
+                1.0, int(asked) if asked.isdecimal() else parsedate_to_datetime(asked).timestamp() - time.time()
+            )
+        if pause is None or pause > self.left:
+            return False
+        log.warning("the server of %s is busy, and asks for a pause of %.0f s", name, pause)
+        self.left -= pause
+        time.sleep(pause)
+        return True
 
 
 @functools.cache
@@ -71,7 +102,7 @@ class RemoteFile(Source):
             yield bytes(held)
 
     def _resuming(self, start: int, end: int) -> Iterator[bytes]:
-        failures = 0
+        failures, patience = 0, Patience()
         while start < end:
             try:
                 for piece in self._request(start, end):
@@ -81,10 +112,11 @@ class RemoteFile(Source):
                 if start < end:
                     raise Interrupted("the reply ended early")
             except (httpx.HTTPError, Interrupted) as error:
-                if failures == len(RETRY_PAUSES):
-                    raise OSError(f"cannot fetch {self.name}: {error}") from None
-                time.sleep(RETRY_PAUSES[failures])
-                failures += 1
+                if not (isinstance(error, Interrupted) and patience.wait(error.headers, self.name)):
+                    if failures == len(RETRY_PAUSES):
+                        raise OSError(f"cannot fetch {self.name}: {error}") from None
+                    time.sleep(RETRY_PAUSES[failures])
+                    failures += 1
                 self._target = self.url  # a signed address may have expired
 
     def _request(self, start: int, end: int) -> Iterator[bytes]:
@@ -95,12 +127,19 @@ class RemoteFile(Source):
         with client().stream("GET", target, headers=headers) as response:
             self._check_status(response, redirected=target != self.url)
             self._check_range(response, start, end)
-            self._target = response.url
+            self._pin([*response.history, response][0].headers.get("X-Repo-Commit", ""))
+            self._target = self.url if response.url == target and on_hub(target) else response.url
             for piece in response.iter_raw():
                 start += len(piece)
                 if start > end:
                     raise InputError(f"the server of {self.name} sent more than the Range asked for")
                 yield piece
+
+    def _pin(self, commit: str) -> None:
+        """Stay at the commit that first answered, for the rest of this file and for the shards beside it."""
+        if on_hub(self.url) and re.fullmatch(r"[0-9a-f]{40}", commit):
+            path = re.sub(rb"(?<=/resolve/)[^/]+", commit.encode(), self.url.raw_path, count=1)
+            self.url = self.url.copy_with(raw_path=path)
 
     def _check_status(self, response: httpx.Response, redirected: bool) -> None:
         if response.status_code == 206:
@@ -112,7 +151,7 @@ class RemoteFile(Source):
                 "download it and name the local copy"
             )
         if redirected or response.is_server_error or response.status_code == 429:
-            raise Interrupted(status)
+            raise Interrupted(status, response.headers)
         if on_hub(self.url):
             status += "; name a file (of a sharded model, its index), and for a private or gated one set HF_TOKEN"
         raise InputError(f"cannot fetch {self.name}: {status}")

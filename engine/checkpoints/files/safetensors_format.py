@@ -40,8 +40,8 @@ def read_json(source: Source, offset: int, length: int) -> dict[str, Any]:
 def list_safetensors(source: Source) -> Checkpoint:
     length = int.from_bytes(source.read(0, 8), "little")
     header = read_json(source, 8, length)
-    header.pop("__metadata__", None)
-    checkpoint = Checkpoint(source.name, [source])
+    metadata = header.pop("__metadata__", None)
+    checkpoint = Checkpoint(source.name, [source], metadata=metadata if isinstance(metadata, dict) else {})
     extents = []
     for name, entry in header.items():
         match entry:

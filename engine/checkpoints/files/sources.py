@@ -45,6 +45,11 @@ class LocalFile(Source):
     path: Path
 
     def __init__(self, path: Path) -> None:
+        if path.is_symlink() and not path.exists():
+            raise InputError(
+                f"{path} is a link to {path.readlink()}, which does not exist; "
+                "copy a model out of the hub's cache with `cp -rL`, or mount the whole cache"
+            )
         if not path.is_file():
             raise InputError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
         self.path = path

@@ -4,8 +4,8 @@ import difflib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from worldreel.engine.checkpoints.files.sources import Source
 from worldreel.engine.errors import InputError
@@ -64,7 +64,7 @@ class Storage(ABC):
 
     source: Source
     size: int
-    record: str | None = None  # its name in a ZIP
+    record: str | None = None  # None for a plain stretch of a safetensors file, which can be mapped
     crc32: int | None = None
     compressed: bool = False
 
@@ -113,6 +113,7 @@ class Checkpoint:
     unreadable: dict[str, str] = field(default_factory=dict)  # name -> why; sparse tensors, say
     foreign: set[str] = field(default_factory=set)  # classes of the objects that were passed over
     checksums: bool = False
+    metadata: dict[str, Any] = field(default_factory=dict)  # of a safetensors header
 
     def select(self, prefix: str = "") -> "Checkpoint":
         """The tensors under a prefix, keyed by their names without it. A whole branch needs no final dot."""
@@ -127,7 +128,7 @@ class Checkpoint:
             raise InputError(self._nothing_under(prefix, names))
         tensors = {kept[name]: tensor for name, tensor in self.tensors.items() if name in kept}
         unreadable = {name: why for name, why in self.unreadable.items() if name in kept}
-        return Checkpoint(self.name, self.sources, tensors, unreadable, self.foreign, self.checksums)
+        return replace(self, tensors=tensors, unreadable=unreadable)
 
     def require_readable(self) -> None:
         for name, why in self.unreadable.items():

@@ -3,13 +3,14 @@ import json
 import re
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
 
-COMMIT = "1" * 40
+FIRST = "1" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -21,16 +22,21 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, unquote(urlsplit(self.path).path)
         server.requests.append((self.command, path, self.headers.get("Authorization")))
+        server.before_reply(path)
+        if time.monotonic() < server.busy_until:
+            return self.reply(429, b"", {"Retry-After": 1})
+        commit = next((commit for commit in server.commits if f"/{commit[:7]}" in path), [*server.commits][-1])
+        root = server.commits[commit]
         if match := re.fullmatch(r"/api/models/([^/]+/[^/]+)(/tree/.*|/revision/.*)?", path):
-            return self.describe_repository(match[1], match[2] or "")
+            return self.describe_repository(root, commit, match[1], match[2] or "")
         path = re.sub(r"/resolve/[^/]+", "", path)
-        file = server.root / path.lstrip("/")
+        file = root / path.lstrip("/")
         if not file.is_file():
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         if server.redirect:
             return self.reply(302, b"", {"Location": server.redirect + path})
         data = file.read_bytes()
-        headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": commit}
         if not (server.ranges and (match := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")))):
             return self.reply(200, data, headers)
         start, end = int(match[1]), min(int(match[2]), len(data) - 1)
@@ -38,19 +44,19 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def describe_repository(self, repository, rest):
-        folder = self.server.root / repository
+    def describe_repository(self, root, commit, repository, rest):
+        folder = root / repository
         if not folder.is_dir():
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
         files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
-        answer = {"id": repository, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        answer = {"id": repository, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         if rest.startswith("/tree/"):
             answer = [
                 {
                     "type": "file",
                     "path": name,
                     "size": file.stat().st_size,
-                    "oid": hashlib.sha1(name.encode()).hexdigest(),
+                    "oid": hashlib.sha1(file.read_bytes()).hexdigest(),
                 }
                 for name, file in files.items()
             ]
@@ -92,6 +98,7 @@ def serve():
     def start(root, ranges=True, redirect=None, cut_after=1 << 40):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         vars(server).update(root=root, ranges=ranges, redirect=redirect, cut_after=cut_after, sent=0, requests=[])
+        vars(server).update(commits={FIRST: root}, before_reply=lambda path: None, busy_until=0)
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.handle_error = lambda *args: None  # a client that hangs up
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -106,7 +113,10 @@ def serve():
 
 @pytest.fixture
 def hub(serve, tmp_path, monkeypatch):
-    """A stand-in for the hub, whose repositories are the folders `hub.root / OWNER / NAME`."""
+    """A stand-in for the hub, whose repositories are the folders `hub.root / OWNER / NAME`.
+
+    The last of `hub.commits`, each a folder like the root, is `main`.
+    """
     server = serve(tmp_path / "hub")
     server.root.mkdir()
     for name, value in {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN": "test"}.items():

@@ -4,12 +4,18 @@ import hashlib
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 
+from worldreel.engine.checkpoints import layouts, names, sizes
+from worldreel.engine.checkpoints.files.reading import load_tensors
+from worldreel.engine.checkpoints.find import blaming
+from worldreel.engine.checkpoints.layouts import Part
+from worldreel.engine.checkpoints.locate import locate
+from worldreel.engine.checkpoints.recognise import recognise
 from worldreel.engine.errors import InputError
+from worldreel.engine.shapes import VaeShape
 
 CLASSES = ("AutoencoderKLWan", "AutoencoderKLFlux2", "AutoencoderKL")
 
@@ -25,48 +31,62 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
     return torch.device("cuda", local_rank)
 
 
-def _find_config(source: str) -> tuple[Path, str]:
-    """The config file and its sub-folder: `source` is a whole pipeline, or the autoencoder alone."""
-    local = Path(source).exists()
-    if not local and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
-        raise InputError(f"{source} is neither a folder nor a hub id", "vae")
-    for subfolder in ("vae", ""):
-        try:
-            path = Path(source, subfolder, "config.json")
-            if not local:
-                path = Path(hf_hub_download(source, "config.json", subfolder=subfolder))
-        except EntryNotFoundError:
-            continue
-        except (OSError, ValueError) as error:
-            raise InputError(f"{source} is not a folder, and the hub did not give it: {error}", "vae") from error
-        if path.is_file():
-            return path, subfolder
-    where = "is not a folder with" if local else "is not a folder, and from the hub came no"
-    raise InputError(f"{source} {where} config.json or vae/config.json", "vae")
+def _load(source: str) -> tuple[Any, dict[str, Any]]:
+    """The model and its config, from wherever `--model` or `--base-model` could take a VAE."""
+    part = layouts.find_vae(locate(source, lambda place: layouts.find_vae(place).open()))
+    if part.config and part.config.get("_class_name") not in CLASSES:
+        kind = part.config.get("_class_name", "model without a diffusers config")
+        raise InputError(f"{source} is a {kind}; supported are {', '.join(CLASSES)}")
+    checkpoint = part.fetch()
+    part.repository.keep()
+    if not part.config and any("for images" in model for model in recognise(checkpoint).values()):
+        raise InputError(f"{checkpoint.name} holds a VAE for images, which needs its diffusers folder and config.json")
+    tensors = names.renamed(checkpoint, names.vae_name) if part.config else names.vae_tensors(checkpoint)
+    config = part.config or _wan_config(sizes.measure_vae(tensors))
+    try:
+        model, missing = _build(part, config, tensors)
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"cannot load {source}: {error}") from error
+    if missing:  # diffusers would go on with random weights
+        raise InputError(f"{source} lacks {len(missing)} tensor(s), such as {min(missing)}")
+    return model, config
+
+
+def _build(part: Part, config: dict[str, Any], tensors: names.Tensors) -> tuple[Any, list[str]]:
+    import diffusers  # takes seconds, so only after the quick refusals
+
+    kind = getattr(diffusers, config["_class_name"])
+    if kind is diffusers.AutoencoderKLWan:
+        model = kind.from_config(config)
+        return model, model.load_state_dict(dict(load_tensors(tensors)), strict=False).missing_keys
+    # The library knows the older tensor names of these.
+    variant = re.search(r"model\.(\w+)\.(safetensors|bin)$", part.files[0])
+    model, report = kind.from_pretrained(
+        part.paths[0].parent, variant=variant and variant[1], low_cpu_mem_usage=False, output_loading_info=True
+    )
+    return model, report["missing_keys"]
+
+
+def _wan_config(shape: VaeShape) -> dict[str, Any]:
+    """For the authors' own file, which comes without one."""
+    multiples = [width // shape.encoder_stem for width in shape.encoder_widths]
+    return {
+        "_class_name": "AutoencoderKLWan",
+        "base_dim": shape.encoder_stem,
+        "decoder_base_dim": shape.decoder_widths[-1] // multiples[0],
+        "dim_mult": multiples,
+        "latents_mean": list(shape.mean),
+        "latents_std": list(shape.std),
+    }
 
 
 class Autoencoder:
     def __init__(self, source: str, device: torch.device, precision: str = "exact") -> None:
-        path, subfolder = _find_config(source)
-        try:
-            stored = json.loads(path.read_bytes())
-            self.class_name = stored["_class_name"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is not a diffusers config", "vae") from error
-        if self.class_name not in CLASSES:
-            raise InputError(f"{source} is a {self.class_name}; supported are {', '.join(CLASSES)}", "vae")
-
-        import diffusers  # takes seconds, so only after the quick refusals
-
-        try:
-            model, report = getattr(diffusers, self.class_name).from_pretrained(
-                source, subfolder=subfolder or None, low_cpu_mem_usage=False, output_loading_info=True
-            )
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(f"cannot load {source}: {error}", "vae") from error
-        if missing := sorted(report["missing_keys"]):  # diffusers would go on with random weights
-            raise InputError(f"{source} lacks {len(missing)} tensor(s), such as {missing[0]}", "vae")
-
+        with blaming("vae"):
+            model, stored = _load(source)
+        self.class_name = stored["_class_name"]
         self.source = str(Path(source).resolve()) if Path(source).exists() else source
         self.fingerprint = _fingerprint(stored, model.float())
         self.model = model.eval().requires_grad_(False).to(device)

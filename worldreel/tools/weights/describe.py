@@ -1,4 +1,4 @@
-"""A checkpoint told to people (a tree, the model's name) and to programs (an index)."""
+"""A checkpoint told to people (a tree) and to programs (an index)."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -6,39 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from worldreel.engine.checkpoints.files.tensors import Checkpoint, StoredTensor
+from worldreel.engine.checkpoints.recognise import recognise
 
 INDEX_VERSION = 1
 TREE_DEPTH = 3
 TREE_WIDTH = 40
-WAN_SIZES = {(5120, 40): "14B", (1536, 30): "1.3B"}  # by width and blocks
-MARKERS = {  # two tensors that only this model has both of
-    ("encoder.downsamples.5.time_conv.weight", "conv2.weight"): "Wan 2.1 VAE (original names)",
-    ("encoder.down_blocks.5.time_conv.weight", "post_quant_conv.weight"): "Wan 2.1 VAE (diffusers names)",
-    ("blocks.1.pos_embedding.embedding.weight", "token_embedding.weight"): "UMT5 encoder (original names)",
-    ("encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight", "encoder.final_layer_norm.weight"): (
-        "UMT5 encoder (transformers names)"
-    ),
-}
-
-
-def recognise(checkpoint: Checkpoint) -> dict[str, str]:
-    """Prefix -> the architecture found under it. Shapes cannot tell one training run from another."""
-    tensors = {tensor.name: tensor for tensor in checkpoint.tensors.values()}
-    models = {}
-    for name, tensor in tensors.items():
-        for (first, second), model in MARKERS.items():
-            if name.endswith(first) and name.removesuffix(first) + second in tensors:
-                models[name.removesuffix(first)] = model
-        prefix = name.removesuffix("patch_embedding.weight")
-        if prefix != name and len(tensor.shape) == 5:
-            blocks = sum(other.startswith(prefix) and other.endswith(".self_attn.q.weight") for other in tensors)
-            width, channels = tensor.shape[:2]
-            size = WAN_SIZES.get((width, blocks), f"{blocks} blocks of width {width}")
-            if blocks and prefix + "patch_embedding_wancamctrl.weight" in tensors:
-                models[prefix] = f"LingBot-World DiT, {size}"
-            elif blocks:
-                models[prefix] = f"Wan {'text-to-video ' if channels == 16 else ''}DiT, {size}"
-    return models
 
 
 def index(selection: Checkpoint) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from worldreel.engine.checkpoints.files.reading import read_tensors
 from worldreel.engine.checkpoints.files.safetensors_format import plan_safetensors
 from worldreel.engine.checkpoints.files.tensors import Checkpoint, StoredTensor
+from worldreel.engine.checkpoints.quantised import dequantised
 from worldreel.engine.errors import InputError
 
 SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -23,6 +24,8 @@ def extract(
         raise InputError(f"{dtype!r} is not one of {', '.join([*SHORT_DTYPES.values(), *SHORT_DTYPES])}", "dtype")
     selection.require_readable()
     tensors = selection.tensors
+    if dtype and any("float8" in tensor.dtype for tensor in tensors.values()):
+        tensors = dequantised(tensors, selection)
     dtypes = {key: dtype if dtype and "float" in tensor.dtype else tensor.dtype for key, tensor in tensors.items()}
     header, offsets, size = plan_safetensors({key: (dtypes[key], tensor.shape) for key, tensor in tensors.items()})
     check_output(out, selection, size)
