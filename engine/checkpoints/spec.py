@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from worldreel.engine.checkpoints.tiny_decoder import TinyFile
 from worldreel.engine.presets import Preset
 from worldreel.engine.shapes import DitShape, Size, Umt5Shape, VaeShape
 
@@ -34,6 +35,7 @@ class ModelSpec:
     repaints: bool = False  # it turns any photograph into its own world
     fingerprint: str = ""  # of the DiT's weights, wherever and however they are stored; empty if they were not read
     source: str = ""  # `--model` as it was typed, which may be a path: for the operator's eyes only
+    tiny_decoder: TinyFile | None = None  # in place of the VAE's own
 
     def answers_to(self, name: str) -> bool:
         """Whether a request or a stored job means this model. Some know it by its source."""
