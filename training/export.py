@@ -80,8 +80,8 @@ def export(dit: Dit, flat: vae.FlatVAE, out: Path) -> None:
     write_part(out / "transformer", WEIGHTS, dit, transformer)
     autoencoder, umt5 = vae.inflate(flat, LATENT_SCALE), prompts.text_encoder()
     write_part(out / "vae", WEIGHTS, autoencoder, json.loads(autoencoder.to_json_string()))
-    text_config = umt5.config.to_diff_dict() | {"architectures": ["UMT5EncoderModel"]}
-    write_part(out / "text_encoder", "model.safetensors", umt5, text_config)
+    text_config = {"architectures": ["UMT5EncoderModel"], "model_type": "umt5", "feed_forward_proj": "gated-gelu"}
+    write_part(out / "text_encoder", "model.safetensors", umt5, text_config | vars(umt5.shape))
 
     special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     write_json(out / "tokenizer/tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **special})

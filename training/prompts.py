@@ -7,7 +7,8 @@ import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor
 
-from worldreel.engine.shapes import TEXT_ROWS
+from worldreel.engine.models.umt5 import Umt5
+from worldreel.engine.shapes import TEXT_ROWS, Umt5Shape
 
 WORDS = {
     "noon": ["noon", "day", "midday", "daylight", "sunny", "summer"],
@@ -18,6 +19,7 @@ WORDS = {
 PRECEDENCE = ["night", "sunset", "snow", "noon"]  # of two looks in one prompt, the earlier here wins
 VOCABULARY = ["<pad>", "</s>", "<unk>", *(word for words in WORDS.values() for word in words)]
 TEXT_DIM = 32
+TEXT_SHAPE = Umt5Shape(vocab_size=len(VOCABULARY), d_model=TEXT_DIM, d_kv=8, d_ff=64, num_layers=2, num_heads=4)
 
 
 def tokenizer() -> Any:
@@ -29,12 +31,9 @@ def tokenizer() -> Any:
     return words
 
 
-def text_encoder() -> Any:
+def text_encoder() -> Umt5:
     """Seeded and never trained. Its layers are damped, so that a word's row depends little on its neighbours."""
-    from transformers import UMT5Config, UMT5EncoderModel
-
-    config = UMT5Config(vocab_size=len(VOCABULARY), d_model=TEXT_DIM, d_kv=8, d_ff=64, num_layers=2, num_heads=4)
-    umt5 = UMT5EncoderModel(config).eval().requires_grad_(False)
+    umt5 = Umt5(TEXT_SHAPE).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for name, weight in sorted(umt5.named_parameters()):
         if "layer_norm" not in name:
@@ -53,7 +52,7 @@ def prompt_bank(count: int = 512) -> tuple[Tensor, Tensor, Tensor]:
         named = draw.choices(PRECEDENCE, k=draw.choices([0, 1, 2], [0.35, 0.5, 0.15])[0])
         unknown = draw.randrange(500) if draw.random() < 0.05 else draw.randrange(15)
         ids = [VOCABULARY.index(draw.choice(WORDS[look])) for look in named] + [2] * unknown + [1]
-        encoded = umt5(input_ids=torch.tensor([ids])).last_hidden_state[0]
+        encoded = umt5(ids)
         rows[index, : len(named)], counts[index, : len(named)] = encoded[: len(named)], 1
         rows[index, 2], rows[index, 3] = encoded[len(named)], encoded[-1]
         counts[index, 2:] = torch.tensor([unknown, 1, TEXT_ROWS - len(ids)])
