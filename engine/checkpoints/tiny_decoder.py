@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from worldreel.engine.checkpoints.files.checkpoint import open_checkpoint
+from worldreel.engine.checkpoints.locate import locate
 from worldreel.engine.checkpoints.names import Tensors
-from worldreel.engine.checkpoints.repository import open_repository
 from worldreel.engine.errors import InputError
 from worldreel.engine.shapes import LATENT_CHANNELS, WAN_MEAN, WAN_STD, VaeShape
 
@@ -46,11 +46,13 @@ def download(name: str) -> Path:
     parts = name.removeprefix("hf://").split("/", 2)
     if len(parts) < 3 or name.startswith((".", "/", "~")) or Path(parts[0]).exists():
         raise InputError(f"{name!r} is neither a file nor OWNER/REPOSITORY/FILE on the hub")
-    repository, file = open_repository("/".join(parts[:2])), parts[2]
+    file = parts[2]
+    repository = locate("hf://" + "/".join(parts[:2]), lambda place: place.repository.has(file)).repository
     if not repository.has(file):
         raise InputError(f"{repository.name} has no file {file}")
     repository.fetch([file])
-    return repository.root / file
+    repository.keep()
+    return repository.path(file)
 
 
 def tiny_shapes() -> dict[str, tuple[int, ...]]:
