@@ -12,19 +12,19 @@ from worldreel.engine.shapes import LATENT_CHANNELS, WAN_MEAN, WAN_STD, VaeShape
 # A stage is three memory blocks at a width, a growth in time by a factor, and a doubling convolution to a new width.
 STAGES = ((256, 1, 128), (128, 2, 64), (64, 2, 64))
 # The published files have the same tensors, so only a name tells which latents one takes.
-PUBLISHED_LATENTS = {"taew2_1": "normalised", "lighttaew2_1": "vae"}
+PUBLISHED_LATENTS = {"taew2_1": "normalised", "lighttaew2_1": "raw"}
 
 
 @dataclass(frozen=True)
 class TinyFile:
     path: Path
-    latents: str  # "normalised", as the DiT makes them, or "vae", as the full decoder takes them
+    latents: str  # "normalised", as the DiT makes them, or "raw", as the full decoder takes them
 
 
-def find_tiny_decoder(name: str | None, latents: str | None, vae: VaeShape, weights: bool = True) -> TinyFile | None:
+def find_tiny_decoder(name: str | None, latents: str, vae: VaeShape, weights: bool = True) -> TinyFile | None:
     """`name` is a file, or OWNER/REPOSITORY/FILE on the hub. Without `weights`, it is not opened."""
     if name is None:
-        if latents is not None:
+        if latents != "auto":
             raise InputError("has no use without --decoder", "decoder_latents")
         return None
     if max(abs(ours - wan) for ours, wan in zip(vae.mean + vae.std, WAN_MEAN + WAN_STD, strict=True)) > 0.01:
@@ -33,10 +33,10 @@ def find_tiny_decoder(name: str | None, latents: str | None, vae: VaeShape, weig
     if weights:
         path = path if path.exists() else download(name)
         tiny_tensors(path)
-    if (latents := latents or PUBLISHED_LATENTS.get(path.stem.lower())) is None:
+    if latents == "auto" and not (latents := PUBLISHED_LATENTS.get(Path(name).stem.lower(), "")):
         raise InputError(
-            f"the name {path.name} does not say how its latents are scaled. Choose normalised for taew2_1 and its "
-            "fine-tunes, or vae for lighttaew2_1 and its",
+            f"the name {path.name} does not say how its latents are scaled. Choose normalised if it comes from "
+            "taew2_1, or raw if it comes from lighttaew2_1",
             "decoder_latents",
         )
     return TinyFile(path, latents)
