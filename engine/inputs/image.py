@@ -13,6 +13,7 @@ from worldreel.engine.inputs.viewer import Turn, as_shown
 
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 120_000_000
+MAX_WEBP_PIXELS = 64_000_000  # its decoder holds four copies of a picture
 MAX_IMAGE_SIDE = 65_535  # every row costs memory, however few pixels it has
 
 # An allow-list: Pillow knows many more, and hands some of them (EPS) to other programs.
@@ -96,8 +97,9 @@ def _cubic_taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
 def _open(data: bytes, field: str) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     width, height = image.size
-    if width * height > MAX_IMAGE_PIXELS:
-        raise InputError(f"{width}x{height} is more than the limit of {MAX_IMAGE_PIXELS:,} pixels", field)
+    limit, scope = (MAX_WEBP_PIXELS, " for WebP") if image.format == "WEBP" else (MAX_IMAGE_PIXELS, "")
+    if width * height > limit:
+        raise InputError(f"{width}x{height} is more than the limit of {limit:,} pixels{scope}", field)
     if max(width, height) > MAX_IMAGE_SIDE:
         raise InputError(f"{width}x{height} has a side longer than the limit of {MAX_IMAGE_SIDE:,} pixels", field)
     return image

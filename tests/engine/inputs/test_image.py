@@ -60,6 +60,11 @@ def linear_profile(space):
     return header.ljust(128, b"\0") + table + body
 
 
+def webp_claiming(width, height):
+    data = saved(patches(), "WEBP", lossless=True)
+    return data[:21] + struct.pack("<I", width - 1 | height - 1 << 14) + data[25:]
+
+
 def png_claiming(width, height):
     data = saved(patches())
     header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
@@ -207,8 +212,9 @@ def test_an_animated_png_shows_its_animation_not_its_stand_in():
         (png_claiming(11_000, 11_000), "11000x11000 is more than the limit of 120,000,000 pixels"),
         (png_claiming(60_000, 60_000), "limit of 120,000,000 pixels"),
         (png_claiming(1, 100_000_000), "side longer"),
+        (webp_claiming(9000, 8000), "64,000,000 pixels for WebP"),
     ],
-    ids=["empty", "svg", "eps", "large", "huge", "thin"],
+    ids=["empty", "svg", "eps", "large", "huge", "thin", "webp"],
 )
 def test_refusals_name_the_field_and_the_cause(data, cause):
     with pytest.raises(InputError, match=cause) as refusal:
