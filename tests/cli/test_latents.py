@@ -1,6 +1,7 @@
 """`worldreel latents` as real processes: a kill, a rival, torchrun."""
 
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 from PIL import Image
 from safetensors import safe_open
 from typer.testing import CliRunner
@@ -44,41 +46,62 @@ def shards(out):
     return [path.read_bytes() for path in paths]
 
 
-def test_killed_then_finished_by_two_ranks_equals_one_unbroken_run(tmp_path, encode):
-    out = tmp_path / "out"
-    # The same thread count in every run, because it can change the rounding.
-    env = os.environ | {"OMP_NUM_THREADS": "1"}
+@pytest.fixture
+def unbroken(tmp_path, encode):
+    """The shards of one plain run, with the thread count of the others, because that can change the rounding."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         assert invoke(*encode("unbroken")).exit_code == 0
     finally:
         torch.set_num_threads(threads)
+    return shards(tmp_path / "unbroken")
+
+
+def run_as_process(arguments, environment, hub_cache):
+    os.environ.update(environment)
+    constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = True, str(hub_cache)
+    torch.set_num_threads(1)
+    app(arguments)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return str(free.getsockname()[1])
+
+
+def test_killed_then_finished_by_two_ranks_equals_one_unbroken_run(tmp_path, encode, unbroken):
+    out, processes = tmp_path / "out", multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["diffusers.models.autoencoders"])  # so that this is paid for once
+
+    def start(arguments, **environment):
+        process = processes.Process(target=run_as_process, args=(arguments, environment, tmp_path / "hub"), daemon=True)
+        process.start()
+        return process
 
     # This run takes the VAE by hub id, from a local cache.
     cached = tmp_path / "hub" / "models--someone--pipeline"
     shutil.copytree(VAE, cached / "snapshots" / ("0" * 40) / "vae")
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("0" * 40)
-    offline = env | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cached.parent)}
-    first = subprocess.Popen([sys.executable, *COMMAND, *encode(vae="someone/pipeline")], env=offline)
+    first = start(encode(vae="someone/pipeline"))
     try:
         while len(list(out.glob("*.safetensors"))) < 3:
-            assert first.poll() is None
+            assert first.is_alive()
             time.sleep(0.002)
-        first.send_signal(signal.SIGSTOP)
+        os.kill(first.pid, signal.SIGSTOP)
         assert "another encode is writing" in str(invoke(*encode()).exception)
     finally:
         first.kill()
-        first.wait()
+        first.join()
     assert "the manifest lacks" in invoke("verify", out).stdout
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    subprocess.run([sys.executable, *torchrun, *COMMAND, *encode()], env=env, check=True)
+    team = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for rank in [start(encode(), RANK=number, **team) for number in "01"]:
+        rank.join()
+        assert rank.exitcode == 0
 
-    assert shards(out) == shards(tmp_path / "unbroken")
+    assert shards(out) == unbroken
     summary = json.loads((out / "summary.json").read_text())
     assert summary["shards_found"] >= 2 and [rank["samples_written"] > 0 for rank in summary["ranks"]] == [True, True]
     sources = []
@@ -91,6 +114,14 @@ def test_killed_then_finished_by_two_ranks_equals_one_unbroken_run(tmp_path, enc
     next(out.glob("latents_rank01_*")).write_text("damaged")
     assert "(12 found, 1 written)" in invoke(*encode()).stdout
     assert invoke("verify", out).stdout == "ok: 48 samples in 13 shards\n"
+
+
+@pytest.mark.slow
+def test_under_torchrun(tmp_path, encode, unbroken):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [sys.executable, *torchrun, f"--master-port={free_port()}", *COMMAND, *encode()]
+    subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+    assert shards(tmp_path / "out") == unbroken and any((tmp_path / "out").glob("latents_rank01_*"))
 
 
 def test_encode_verify_decode(tmp_path, encode):

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from worldreel.commands.weights import app
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "checkpoint"
 
@@ -13,6 +17,15 @@ GOLDEN = Path(__file__).parents[1] / "golden" / "checkpoint"
 def weights(*args, python=()):
     command = [sys.executable, *python, "-m", "worldreel", "weights", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True)
+
+
+def printed(*args):
+    """The same in this process, which has torch already."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        return CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False).stdout
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.fixture
@@ -32,18 +45,18 @@ def test_inspect_prints_a_tree_and_the_model_without_torch():
 
 
 def test_names_stay_text(saved):
-    assert r"[red]\x1b[2J" in weights("inspect", saved).stdout
+    assert r"[red]\x1b[2J" in printed("inspect", saved)
 
 
 def test_index(saved):
-    (entry,) = json.loads(weights("inspect", saved, "--prefix", "state_dict.ema.", "--json").stdout)["tensors"]
+    (entry,) = json.loads(printed("inspect", saved, "--prefix", "state_dict.ema.", "--json"))["tensors"]
     assert entry.items() >= {"name": "state_dict.ema.w", "key": "w", "stride": [1, 3], "record": "a/data/0"}.items()
 
 
 def test_extract(saved):
     out = saved.parent / "new" / "x.safetensors"
-    result = weights("extract", saved, "--prefix", "state_dict.ema.", "--dtype", "bf16", "--out", out)
-    assert "Wrote 1 tensor" in result.stdout and "CRC-32 checked" in result.stdout
+    said = printed("extract", saved, "--prefix", "state_dict.ema.", "--dtype", "bf16", "--out", out)
+    assert "Wrote 1 tensor" in said and "CRC-32 checked" in said
     torch.testing.assert_close(load_file(out), {"w": torch.arange(6.0).view(2, 3).T.bfloat16()}, rtol=0, atol=0)
 
 

@@ -6,7 +6,7 @@ from worldreel.engine.errors import InputError
 HEAD = 32
 IMPOSTORS = {
     (b"version https://git-lfs",): "a Git LFS pointer, not the file itself; run `git lfs pull`",
-    (b"<!doctype", b"<html", b"<?xml"): "a web page that was saved in place of the file; download it again",
+    (b"<!doctype", b"<html", b"<?xml"): "a web page (<!DOCTYPE html>) saved in its place; download it again",
     (b"gguf",): "a GGUF file, whose quantisation is not read; use the model's safetensors in BF16 or FP8",
     (b"\x1f\x8b\x08", b"7z\xbc\xaf", b"rar!", b"\x28\xb5\x2f\xfd"): "a compressed archive; unpack it",
     (bytes(HEAD),): "blank at its start, as an unfinished download is; download it again",

@@ -149,7 +149,10 @@ def mutate(data, rng):
 
 
 @pytest.mark.parametrize("target", ["zip", "deflated", "pickle", "safetensors", "index"])
-def test_seeded_fuzzing(saved, target):
+@pytest.mark.parametrize(
+    "rounds", [150, pytest.param(int(os.environ.get("FUZZ_ROUNDS", 1000)), marks=pytest.mark.slow)]
+)
+def test_seeded_fuzzing(saved, target, rounds):
     rng, contents = random.Random(target), records(saved)
     save_file({"a.w": torch.ones(2, 3), "b": torch.arange(3)}, saved.with_name("s.safetensors"), {"format": "pt"})
     original = {
@@ -160,7 +163,7 @@ def test_seeded_fuzzing(saved, target):
         "index": b'{"metadata": {}, "weight_map": {"a.w": "s.safetensors", "b": "s.safetensors"}}',
     }[target]
     path = saved.with_name("fuzzed.json" if target == "index" else "fuzzed")
-    rounds, read = int(os.environ.get("FUZZ_ROUNDS", 1000)), 0
+    read = 0
     for _ in range(rounds):
         path.unlink(missing_ok=True)
         if target == "pickle":  # with a matching CRC, so that the damage reaches the parser
