@@ -5,9 +5,10 @@ WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
 
 # Python compiles the modules that it imports, which is a fraction of what pip would. It must be let to keep them.
 INSTALL := $(BIN)/pip install --quiet --no-compile torch==2.13.0
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint pytest
+.PHONY: run test test-slow lint pytest
 
 run: .venv/installed
 	$(BIN)/worldreel serve $(ARGS)
@@ -15,7 +16,10 @@ run: .venv/installed
 test: lint pytest
 
 pytest: .venv/installed-dev
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -32,3 +36,5 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) -e '.[dev]'
 	touch $@ .venv/installed
+
+-include rehearsal/rehearse.mk benchmarks/gpu-table.mk

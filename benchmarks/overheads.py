@@ -30,7 +30,7 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.timing import Stopwatch
 from worldreel.engine.ledger.rows import Run, complete_row, start_row
 from worldreel.engine.ledger.store import Ledger
-from worldreel.engine.link.messages import Decoded, Done, Ready, Work
+from worldreel.engine.link.messages import Done, Ready, Work
 from worldreel.engine.shapes import Size, parse_size
 from worldreel.server.schedule.admission import Admission
 from worldreel.server.schedule.metrics import Metrics
@@ -61,8 +61,7 @@ def ledger_ms(folder: Path) -> float:
                 with watch.stage(stage):
                     pass
             times = watch.read(*RANK_STAGES)
-            decoded = Decoded(frames=12, finite=True, times=times, work=work)
-            row = start_row(run, "session", chunk, config.largest, decoded)
+            row = start_row(run, "session", chunk, config.largest, run.spec.preset, work, times)
             row.queue_ms = row.encode_ms = row.sent_s = row.delivery_interval_ms = 1.0
             complete_row(row, run, [Done(times=times) for _ in range(config.ranks)])
             ledger.put(row)

@@ -20,7 +20,9 @@ from worldreel.engine.config import DEFAULT_DATA_DIR, EngineConfig
 from worldreel.engine.device.graphs import Work, cuda_recorder
 from worldreel.engine.device.group import Group
 from worldreel.engine.inputs.camera import Rig, default_intrinsics
-from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.inputs.prompt import read_prompt
+from worldreel.engine.link.messages import Open
+from worldreel.engine.ranks.direct import run_chunk
 from worldreel.engine.ranks.startup import choose_kernels, load_runtime, take_device
 from worldreel.engine.ranks.warmup import warm_up
 from worldreel.tools.bench import workload
@@ -65,15 +67,13 @@ def project(config: EngineConfig, chunks: int) -> dict:
             warm_up(runtime, size, 1, (lambda work: group.record(recorder, work)) if kernels.graphs else None)
 
     image = torch.from_numpy(workload.picture(size)).permute(2, 0, 1) / 127.5 - 1
-    runtime.open(Open(slot=0, size=size, seed=0, intrinsics=default_intrinsics(size)), image)
+    runtime.open(Open(slot=0, size=size, seed=0, intrinsics=default_intrinsics(size), preset=spec.preset), image)
     rig, frames, times = Rig(), spec.preset.chunk_frames, []
     for chunk in range(spec.preset.first_steady_chunk + chunks):
         motions = [tuple(rig.press(workload.keys(chunk * frames + i, held=False)).flat) for i in range(frames)]
         group.traffic.clear()
-        (decoded, _), (done, _) = runtime.run_chunk(
-            Step(slot=0, motions=motions, prompt=None if chunk else workload.PROMPT)
-        )
-        if not decoded.finite:  # type: ignore[union-attr]
+        done = run_chunk(runtime, 0, motions, None if chunk else read_prompt(spec, workload.PROMPT).ids)
+        if not done.finite:
             raise SystemExit(f"chunk {chunk} is not finite, so its time would mislead")
         times.append(done.times)
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from worldreel.engine.errors import InputError, first_problem
+from worldreel.engine.presets import Preset, override
 from worldreel.engine.shapes import Size, parse_size
 
 DEFAULT_DATA_DIR = Path("~/.local/share/worldreel")
@@ -22,7 +23,20 @@ class Options(BaseModel):
             raise first_problem(error) from None
 
 
-class EngineConfig(Options):
+class PresetOptions(Options):
+    """The engine's are the defaults, and a request may have its own."""
+
+    sink: int | None = Field(None, ge=0, description="Latent frames from the start that are never evicted (6).")
+    window: int | None = Field(None, ge=1, le=1024, description="Latent frames visible, sink and chunk included (18).")
+    chunk_frames: int | None = Field(None, ge=1, le=32, description="Latent frames in a chunk (3).")
+    shift: float | None = Field(None, gt=0, le=100, description="The schedule's shift (5).")
+    steps: int | None = Field(None, ge=1, description="Denoising steps (4). Fewer are faster, and look worse.")
+
+    def over(self, preset: Preset) -> Preset:
+        return override(preset, self.sink, self.window, self.chunk_frames, self.shift, self.steps)
+
+
+class EngineConfig(PresetOptions):
     model: str = Field("demo", description="A hub id, a folder, a checkpoint, demo, random:14b or random:1.3b.")
     base_model: str | None = Field(None, description="Where the VAE and text encoder come from, if --model has none.")
     ranks: int = Field(1, ge=1, le=64, description="Processes that share each chunk: one for each GPU.")
@@ -37,10 +51,10 @@ class EngineConfig(Options):
     eager: bool = Field(False, description="On CUDA, skip compilation and graphs.")
     split_vae: bool = Field(True, description="Split the VAE by width across the ranks.")
     preset: str | None = Field(None, description="A named schedule and window, instead of the model's default.")
-    sink: int | None = Field(None, ge=0, description="Latent frames from the start that are never evicted (6).")
-    window: int | None = Field(None, ge=1, le=1024, description="Latent frames visible, sink and chunk included (18).")
-    chunk_frames: int | None = Field(None, ge=1, le=32, description="Latent frames in a chunk (3).")
-    shift: float | None = Field(None, gt=0, le=100, description="The schedule's shift (5).")
+    decoder: str | None = Field(None, description="A tiny decoder (TAEHV) instead of the VAE's: faster, and softer.")
+    decoder_latents: Literal["auto", "normalised", "raw"] = Field("auto", description="What --decoder takes.")
+    overlap: bool = Field(True, description="On CUDA, exchange between ranks while computing.")
+    text_encoder: Literal["auto", "device", "host"] = Field("auto", description="Where the text encoder lives.")
     max_size: str = Field("832x480", description="Requests may have up to this area. CUDA warms up at this size.")
     max_streams: int | None = Field(None, ge=1, le=256, description="Slots for clips and streams (from free memory).")
     peak_tflops: float | None = Field(None, gt=0, description="One rank's peak rate, for the MFU of an unknown device.")

@@ -1,11 +1,20 @@
 """The sampler's schedule and the window's shape, as data."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from worldreel.engine.errors import InputError
 
 # The image fades from the VAE encoder's history: its output is constant from this many latent frames on.
 CONDITION_FRAMES = 30
+
+
+class Level(NamedTuple):
+    """One step of denoising."""
+
+    timestep: float
+    sigma: float
+    renoise: float | None  # the noise level that follows it; none after the last
 
 
 @dataclass(frozen=True)
@@ -18,10 +27,18 @@ class Preset:
     renoise: tuple[float, ...]  # the noise level that follows each step but the last
     shift: float
     points: tuple[float, ...] = ()  # the noise levels before the shift; none if the schedule is a fixed table
+    steps: int = 4  # how many of the timesteps are used
 
     @property
-    def steps(self) -> int:
-        return len(self.timesteps)
+    def schedule(self) -> list[Level]:
+        """Fewer steps are spread over the timesteps that the model was distilled for."""
+        used = [step * len(self.timesteps) // self.steps for step in range(self.steps)]
+        following = [self.renoise[index - 1] for index in used[1:]]
+        return [Level(self.timesteps[i], self.sigmas[i], r) for i, r in zip(used, [*following, None], strict=True)]
+
+    @property
+    def sink_chunks(self) -> int:
+        return -(-self.sink // self.chunk_frames)
 
     def ring_slot(self, frame: int) -> int:
         """Where a latent frame's keys live. Past the window, it replaces the oldest frame after the sink."""
@@ -69,7 +86,12 @@ def named(name: str) -> Preset:
 
 
 def override(
-    preset: Preset, sink: int | None, window: int | None, chunk_frames: int | None, shift: float | None
+    preset: Preset,
+    sink: int | None = None,
+    window: int | None = None,
+    chunk_frames: int | None = None,
+    shift: float | None = None,
+    steps: int | None = None,
 ) -> Preset:
     if shift not in (None, preset.shift) and not preset.points:
         raise InputError("this preset's schedule is a fixed table, and cannot be shifted", "shift")
@@ -79,9 +101,21 @@ def override(
         sink=preset.sink if sink is None else sink,
         window=window or preset.window,
         chunk_frames=chunk_frames or preset.chunk_frames,
+        steps=steps or preset.steps,
     )
+    if preset.steps > len(preset.timesteps):
+        raise InputError(f"can be at most {len(preset.timesteps)}, which this model was distilled for", "steps")
     if preset.window < preset.sink + preset.chunk_frames:
         raise InputError(
             f"{preset.window} frames cannot hold a sink of {preset.sink} and a chunk of {preset.chunk_frames}", "window"
         )
+    return preset
+
+
+def check_fits(preset: Preset, most: Preset, field: str | None = None) -> Preset:
+    """The engine's own window and chunk are the most that a slot holds."""
+    for name in ("window", "chunk_frames"):
+        if (asked := getattr(preset, name)) > (limit := getattr(most, name)):
+            flag = f"--{name.replace('_', '-')} {asked}"
+            raise InputError(f"{name} {asked} is more than the {limit} that a slot holds (see {flag})", field or name)
     return preset

@@ -9,6 +9,7 @@ from worldreel.engine.errors import InputError
 TEXT_ROWS = 512
 LATENT_CHANNELS = 16
 PATCH_VALUES = 4 * LATENT_CHANNELS  # a token is 2x2 latent pixels
+NOISE_WORDS = 625  # a generator's state, in 32-bit words
 RAY_VALUES = 6 * 16 * 16  # six numbers for each of a token's pixels
 
 WAN_MEAN = (-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,

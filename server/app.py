@@ -55,7 +55,7 @@ def make_app(service: Service) -> FastAPI:
     for kind in (Refusal, InputError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
     budget = Budget(service.config.request_memory_mb * 10**6)
-    app.add_middleware(Gate, service.config, service.tickets, service.scheduler.metrics, budget)
+    app.add_middleware(Gate, service.config, service.tickets, service.metrics, budget)
     if origins := listed(service.config.allow_origins):  # outermost, since a preflight carries no key
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]

@@ -9,13 +9,18 @@ from collections.abc import Callable
 from starlette.requests import HTTPConnection
 
 from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.driver.session import Session
 from worldreel.engine.errors import InputError
 from worldreel.engine.ledger.store import Ledger
 from worldreel.server.clips.jobs import Clips
 from worldreel.server.config import ServerConfig
 from worldreel.server.intake.arrivals import Intake
+from worldreel.server.live.pacing import Pacer
 from worldreel.server.live.registry import Registry
+from worldreel.server.live.stream import LiveStream
 from worldreel.server.memory import release_memory
+from worldreel.server.schedule.admission import Admission
+from worldreel.server.schedule.metrics import Metrics
 from worldreel.server.schedule.scheduler import Scheduler
 from worldreel.server.web.gate import Tickets
 
@@ -34,11 +39,16 @@ class Service:
         except BlockingIOError:  # both would run its unfinished jobs
             raise InputError(f"another server is using {config.home}; give this one its own", "data_dir") from None
         self.ledger = Ledger(config.home, config.ledger_rows)
-        self.scheduler = Scheduler(config, spec, self.ledger)
-        self.clips = Clips(self.scheduler)
-        self.streams = Registry(config.resume_window)
+        self.admission = Admission(config.max_streams, config.max_queue)
+        self.metrics = Metrics(self.admission, lambda: self.scheduler.ready)
+        self.scheduler: Scheduler = Scheduler(config, spec, self.ledger, self.admission, self.metrics)
+        self.clips = Clips(config, spec, self.admission, self.scheduler, self.metrics)
+        self.streams = Registry(config.resume_window, self.admission)
         self.intake = Intake(config, spec)
         self.tickets = Tickets(config.id_suffix)
+
+    def live_stream(self, session: Session, pacer: Pacer, resumable: bool) -> LiveStream:
+        return LiveStream(self.config, self.admission, self.scheduler, self.metrics, session, pacer, resumable)
 
     def start(self) -> list[asyncio.Task]:
         """These tasks end only by failing, and the server must then end too."""
@@ -49,14 +59,14 @@ class Service:
 
     async def drain(self) -> None:
         """Take no more work, and give what is running until the deadline."""
-        admission = self.scheduler.admission
+        admission = self.admission
         admission.draining = True
         self.streams.shut_down(everything=False)
         log.info("draining %d running requests for up to %g s", len(admission.running), self.config.drain_timeout)
         await _wait_while(lambda: admission.running or self.streams.watched, self.config.drain_timeout)
 
     async def stop(self) -> None:
-        self.scheduler.admission.draining = True
+        self.admission.draining = True
         self.streams.shut_down(everything=True)
         await self.clips.stop()
         for task in self._tasks:

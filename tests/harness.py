@@ -16,6 +16,7 @@ from websockets.sync.client import connect
 
 GOLDEN = Path(__file__).parent / "golden"
 MODEL = GOLDEN / "checkpoint"
+QUICK = Path(__file__).parent / "quick"  # the same with a 4-channel VAE, for tests that need no golden frames
 IMAGE = (GOLDEN / "image.png").read_bytes()
 IMAGE_URL = "data:image/png;base64," + base64.b64encode(IMAGE).decode()
 WORLDREEL = [sys.executable, "-m", "worldreel"]

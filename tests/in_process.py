@@ -12,11 +12,13 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.group import Group
 from worldreel.engine.inputs.controls import Controls, Event
 from worldreel.engine.inputs.image import read_image
+from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.inputs.request import make_request
 from worldreel.engine.inputs.trajectory import load_trajectory
 from worldreel.engine.kernels import Kernels
-from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.link.messages import Open
 from worldreel.engine.models.dit import from_patches
+from worldreel.engine.ranks.direct import run_chunk
 from worldreel.engine.ranks.startup import load_runtime
 
 CONFIG = EngineConfig(model=str(MODEL))
@@ -41,8 +43,9 @@ class Case:
 
     def runtime(self, kernels=None, device="cpu"):
         given, spec = self.settings, find_model(CONFIG)
-        schedule = {name: given[name] for name in ("chunk_frames", "sink", "window", "timesteps", "sigmas")}
-        spec = replace(spec, preset=replace(spec.preset, renoise=given["renoise_sigmas"], **schedule))
+        fields = {name: given[name] for name in ("chunk_frames", "sink", "window")}
+        fields |= {name: tuple(given[name]) for name in ("timesteps", "sigmas")}
+        spec = replace(spec, preset=replace(spec.preset, renoise=tuple(given["renoise_sigmas"]), **fields))
         with torch.no_grad():
             return load_runtime(CONFIG, spec, torch.device(device), Group(), kernels or Kernels())
 
@@ -60,7 +63,7 @@ class Case:
         )
         for chunk, prompt in enumerate(given["prompt_of_chunk"]):
             if chunk and prompt != given["prompt_of_chunk"][chunk - 1]:
-                rollout.controls.push(Event("switch", 0, prompt=given["prompts"][prompt]))
+                rollout.controls.push(Event("switch", 0, prompt=read_prompt(runtime.spec, given["prompts"][prompt])))
             rollout.step()
             yield rollout
         runtime.close(slot)
@@ -69,20 +72,20 @@ class Case:
 class Rollout:
     def __init__(self, runtime, slot=0, **fields):
         fields = {"prompt": "a lake", "image": read_image(IMAGE), "size": "96x64", "seed": 1} | fields
-        request, frames = make_request(runtime.spec, CONFIG.largest, **fields), runtime.spec.preset.chunk_frames
-        self.runtime, self.slot = runtime, slot
-        self.controls = Controls(request.prompt, request.script(frames), frames)
-        opened = Open(slot=slot, size=request.size, seed=request.seed, intrinsics=request.intrinsics)
-        runtime.open(opened, torch.from_numpy(request.image))
+        request = make_request(runtime.spec, CONFIG.largest, **fields)
+        self.runtime, self.slot, origin = runtime, slot, request.origin
+        self.controls = Controls(request.prompt, request.script(), origin.preset.chunk_frames)
+        opened = Open(slot=slot, size=origin.size, seed=origin.seed, intrinsics=origin.intrinsics, preset=origin.preset)
+        runtime.open(opened, torch.from_numpy(origin.image))
         self.stream = runtime.streams[slot]
 
     @torch.no_grad()
     def step(self):
         sample = self.controls.sample(0)
         self.motions = np.stack(sample.motions)
-        step = Step(slot=self.slot, motions=[tuple(motion.flat) for motion in sample.motions], prompt=sample.prompt)
-        (self.decoded, pixels), _ = self.runtime.run_chunk(step)
-        self.frames = pixels.numpy()
+        motions = [tuple(motion.flat) for motion in sample.motions]
+        self.decoded = run_chunk(self.runtime, self.slot, motions, sample.prompt and sample.prompt.ids)
+        self.frames = self.decoded.frames
         return self.frames
 
     def unpatch(self, tokens):

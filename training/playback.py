@@ -13,8 +13,10 @@ from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.group import Group
 from worldreel.engine.inputs.camera import Rig, default_intrinsics
+from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.kernels import Kernels
-from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.link.messages import Open
+from worldreel.engine.ranks.direct import run_chunk
 from worldreel.engine.ranks.load import load_dit, load_umt5, load_vae
 from worldreel.engine.ranks.runtime import Runtime
 
@@ -74,10 +76,12 @@ class Player:
             rig.press("i" if pitch > 0 else "k")
         motions = [tuple(rig.press(keys).ravel().tolist()) for keys in trial.keys]
         image = trial.truth(slice(1))[0].movedim(-1, 0) / 127.5 - 1
-        self.runtime.open(Open(slot=0, size=SIZE, seed=trial.seed, intrinsics=default_intrinsics(SIZE)), image)
+        spec, lens = self.runtime.spec, default_intrinsics(SIZE)
+        self.runtime.open(Open(slot=0, size=SIZE, seed=trial.seed, intrinsics=lens, preset=spec.preset), image)
         frames = []
         for chunk in range(len(motions) // CHUNK):
-            step = Step(slot=0, motions=motions[chunk * CHUNK : (chunk + 1) * CHUNK], prompt=prompts.get(chunk))
-            frames += [pixels for _, pixels in self.runtime.run_chunk(step) if pixels is not None]
+            ids = read_prompt(spec, prompts[chunk]).ids if chunk in prompts else None
+            made = run_chunk(self.runtime, 0, motions[chunk * CHUNK : (chunk + 1) * CHUNK], ids)
+            frames.append(torch.from_numpy(made.frames))
         self.runtime.close(0)
         return torch.cat(frames)

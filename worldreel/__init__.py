@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from worldreel.api import Chunk, Engine
+from worldreel.api import Engine
 from worldreel.engine.errors import GenerationError, InputError
+from worldreel.stream import Chunk
 
 if TYPE_CHECKING:
     from worldreel.client import Client, Clip

@@ -1,7 +1,6 @@
 """`Client`: clips, live streams and the ledger from a running server."""
 
 import base64
-import io
 import time
 import warnings
 from collections.abc import Callable
@@ -9,17 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import httpx
-import numpy as np
 
-from worldreel.arguments import Actions, ImageLike, action_list, image_bytes
-from worldreel.client_stream import Stream, as_exception
+from worldreel.arguments import ImageLike, Shot, image_bytes, to_fields
+from worldreel.client_stream import ClientStream, as_exception
 from worldreel.engine.errors import GenerationError, InputError
-from worldreel.engine.inputs.request import DEFAULT_FPS, check_prompt
-from worldreel.engine.inputs.trajectory import load_trajectory
+from worldreel.engine.inputs.request import DEFAULT_FPS
 from worldreel.engine.shapes import parse_size
+from worldreel.stream import Stream
 
 POLL_S = 0.25
 OUTAGE_S = 60  # a clip outlives a restart of its server, so waiting for one is worth it
@@ -50,18 +48,13 @@ class Client:
         prompt: str | None = None,
         image: ImageLike | None = None,
         *,
-        size: str | tuple[int, int] | None = None,
-        frames: int | None = None,
-        seed: int | None = None,
-        actions: Actions | None = None,
-        trajectory: str | PathLike | None = None,
         fps: int = DEFAULT_FPS,
         progress: Callable[[int], object] | None = None,
+        **shot: Unpack[Shot],
     ) -> Clip:
         """Wait for an MP4. `progress` is called with each new percentage. Nothing is left on the server."""
-        fields = _fields(prompt, self._model(), size, frames, seed, actions, fps)
-        files = {} if image is None else {"input_reference": image_bytes(image)}
-        files |= {} if trajectory is None else _camera_files(trajectory)
+        fields, files = self._fields(self._model(), prompt, shot, fps)
+        files |= {} if image is None else {"input_reference": image_bytes(image)}
         video = self._call("POST", "/v1/videos", data=fields, files=files).json()
         path, reported = f"/v1/videos/{video['id']}", None
         try:
@@ -86,19 +79,18 @@ class Client:
         prompt: str | None = None,
         image: ImageLike | None = None,
         *,
-        size: str | tuple[int, int] | None = None,
-        frames: int | None = None,
-        seed: int | None = None,
-        actions: Actions | None = None,
         fps: int = DEFAULT_FPS,
         prefetch: bool = False,
+        **shot: Unpack[Shot],
     ) -> Stream:
         """Endless, unless `frames` or `actions` gives it a length. With `prefetch`, the server keeps a chunk ahead."""
         model = self._model()
-        start = _fields(prompt, model, size, frames, seed, actions, fps)
+        start, files = self._fields(model, prompt, shot, fps)
+        if files:
+            raise InputError("a stream from a server takes keys, not camera files", "trajectory")
         if image is not None:
             start["image_reference"] = {"image_url": f"data:;base64,{base64.b64encode(image_bytes(image)).decode()}"}
-        return Stream(self._url, self._headers, start, model, prefetch)
+        return ClientStream(self._url, self._headers, start, model, prefetch)
 
     def ledger(self) -> dict[str, Any]:
         """The steady-state report of what the server has made since it started."""
@@ -112,6 +104,12 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _fields(
+        self, model: dict[str, Any], prompt: str | None, shot: Shot, fps: int
+    ) -> tuple[dict[str, Any], dict[str, bytes]]:
+        fields, files = to_fields(model["default_prompt"] if prompt is None else prompt, shot)
+        return fields | {"fps": fps}, files
 
     def _model(self) -> dict[str, Any]:
         return self._call("GET", "/v1/models").json()["data"][0]
@@ -136,32 +134,3 @@ class Client:
                 return self._call("GET", path)
             time.sleep(POLL_S)
         return self._call("GET", path)
-
-
-def _camera_files(folder: str | PathLike) -> dict[str, bytes]:
-    files = {}
-    for name, array in vars(load_trajectory(Path(folder).expanduser())).items():
-        np.save(file := io.BytesIO(), array)
-        files[name] = file.getvalue()
-    return files
-
-
-def _fields(
-    prompt: str | None,
-    model: dict[str, Any],
-    size: str | tuple[int, int] | None,
-    frames: int | None,
-    seed: int | None,
-    actions: Actions | None,
-    fps: int,
-) -> dict[str, Any]:
-    prompt = model["default_prompt"] if prompt is None else prompt
-    fields = {
-        "prompt": prompt and check_prompt(prompt),
-        "size": size and str(parse_size(size)),
-        "num_frames": frames,
-        "seed": seed,
-        "actions": ",".join(keys or "-" for keys in action_list(actions)) or None,
-        "fps": fps,
-    }
-    return {name: value for name, value in fields.items() if value is not None}

@@ -4,17 +4,17 @@ import json
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from websockets.exceptions import ConnectionClosed, InvalidHandshake
 from websockets.sync.client import connect
 
-from worldreel.api import Chunk
 from worldreel.engine.errors import GenerationError, InputError
 from worldreel.engine.inputs.keys import held_keys
-from worldreel.engine.inputs.request import check_prompt
+from worldreel.engine.inputs.prompt import check_prompt
 from worldreel.engine.shapes import parse_size
+from worldreel.stream import Chunk, Stream
 
 INPUT_CODES = {"invalid_request", "interaction_failed", "too_large", "invalid_api_key"}
 
@@ -26,9 +26,7 @@ def as_exception(error: dict[str, Any]) -> Exception:
     return InputError(error["message"].removeprefix(f"{error['param']}: "), error["param"])
 
 
-class Stream:
-    """An iterator of chunks that can be steered between them. Close it to stop early."""
-
+class ClientStream(Stream):
     def __init__(
         self, url: str, headers: dict[str, str], start: dict[str, Any], model: dict[str, Any], prefetch: bool
     ) -> None:
@@ -53,9 +51,6 @@ class Stream:
         self.seed: int = started["seed"]
         self.size: tuple[int, int] = parse_size((started["width"], started["height"]))
         self.num_frames: int | None = started["num_frames"]
-
-    def __iter__(self) -> Iterator[Chunk]:
-        return self
 
     def __next__(self) -> Chunk:
         if self._ended:
@@ -84,12 +79,6 @@ class Stream:
     def close(self) -> None:
         self._ended = True
         self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _send(self, kind: str, /, **fields: Any) -> None:
         with suppress(ConnectionClosed):  # the messages still to be read say why

@@ -35,7 +35,7 @@ def find_model(config: EngineConfig, weights: bool = True) -> ModelSpec:
     with blaming("model"):
         spec = random_model(config) if config.model.startswith("random:") else stored_model(config, chosen, weights)
     config.check_heads(spec.dit.heads)
-    preset = presets.override(chosen or spec.preset, config.sink, config.window, config.chunk_frames, config.shift)
+    preset = config.over(chosen or spec.preset)
     return replace(spec, preset=preset)
 
 

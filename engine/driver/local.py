@@ -1,13 +1,14 @@
-"""Ranks, ledger and one stream at a time, for programs that need no server."""
+"""Ranks and a ledger for programs that need no server. Its sessions take turns in the slots that there are."""
 
 import logging
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.config import EngineConfig
-from worldreel.engine.driver.session import Chunk, Session
+from worldreel.engine.driver.driver import Driver
+from worldreel.engine.driver.session import MadeChunk, Session
 from worldreel.engine.driver.supervisor import Ranks
 from worldreel.engine.errors import GenerationError
 from worldreel.engine.ledger.rows import Run
@@ -17,7 +18,7 @@ log = logging.getLogger("worldreel")
 
 
 class LocalEngine:
-    """The ranks start with the first stream, so that a bad request fails before the model is loaded."""
+    """The ranks start with the first chunk, so that a bad request fails before the model is loaded."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config if config.max_streams else config.model_copy(update={"max_streams": 1})
@@ -28,57 +29,90 @@ class LocalEngine:
         self.ledger = Ledger(config.home, config.ledger_rows)
         self.run: Run | None = None
         self._ranks: Ranks | None = None
-        self._streaming = threading.Lock()
+        self._driver: Driver | None = None
+        self._closed = False
+        self._lock = threading.RLock()
 
-    def start(self) -> tuple[Ranks, Run]:
-        if self._ranks is None or self.run is None:
-            self._ranks = Ranks(self.config, self.spec)
-            with self._in_step():
+    def start(self) -> Driver:
+        with self._in_step():
+            if self._closed:
+                raise GenerationError("the engine was closed")
+            if self._driver is None:
+                self._ranks = Ranks(self.config, self.spec)
                 self._ranks.spawn()
                 self.run = Run(self.config, self.spec, self._ranks.load())
-            self.ledger.add_run(self.run)
-        return self._ranks, self.run
+                self.ledger.add_run(self.run)
+                self._driver = Driver(self._ranks, self.run, self.ledger)
+            return self._driver
 
-    def stream(self, session: Session) -> Generator[Chunk, None, None]:
-        """A chunk's row is completed and stored when the next chunk is asked for, or the iterator is closed."""
-        if not self._streaming.acquire(blocking=False):
-            raise GenerationError("another stream of this engine is still open; close it first")
+    def next_chunk(self, session: Session, on_restore: Callable[[float], object] = lambda share: None) -> MadeChunk:
+        """Its row is completed and stored by whatever this engine is asked next."""
+        with self._in_step():
+            driver, chunk = self.start(), None
+            self.seat(session, evict=True)
+            while chunk is None:
+                driver.finish()
+                if (share := driver.restore_progress(session)) is not None:
+                    on_restore(share)
+                while not driver.begin(session):
+                    driver.ranks.watch(wait_ms=100)
+                chunk = driver.make(session)
+        chunk.check()
+        session.delivered(chunk.row)
+        return chunk
+
+    def stream(self, session: Session) -> Iterator[MadeChunk]:
         try:
-            ranks, run = self.start()
-            session.open(ranks, slot=0)
             while not session.finished:
-                if self._ranks is not ranks:
-                    raise GenerationError("the engine was closed")
-                with self._in_step():
-                    chunk = session.make_chunk(ranks, run, session.controls.sample(session.clock()))
-                try:
-                    chunk.check()
-                    session.delivered(chunk.row)
-                    yield chunk
-                finally:
-                    if self._ranks is ranks:
-                        with self._in_step():
-                            session.finish_chunk(ranks, run, chunk)
-                        self.ledger.put(chunk.row)
+                yield self.next_chunk(session)
         finally:
-            if self._ranks is not None:
-                session.close(self._ranks)
-            self._streaming.release()
+            self.release(session)
+
+    def seat(self, session: Session, evict: bool) -> None:
+        """Give a session a free slot, or with `evict` that of the one used longest ago, which is parked."""
+        with self._in_step():
+            if (driver := self._driver) is None:
+                return
+            if session in driver.held:
+                driver.held[session] = driver.held.pop(session)
+                return
+            taken = [held.slot for held in driver.held.values()]
+            free = [slot for slot in range(driver.run.ready.slots) if slot not in taken]
+            if free or evict:
+                driver.open(session, (free or taken)[0])
+
+    def finish(self) -> None:
+        """Complete the latest chunk's row."""
+        with self._in_step():
+            if self._driver is not None:
+                self._driver.finish()
+
+    def release(self, session: Session) -> None:
+        with self._in_step():
+            self.finish()
+            if self._driver is not None:
+                self._driver.close(session)
+
+    def close(self) -> None:
+        with self._lock:
+            try:
+                self.finish()
+            finally:
+                self._closed = True
+                self._drop_ranks()
+                self.ledger.close()
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
-        """After a fault or Ctrl-C the ranks' replies are out of step, so the next stream starts new ones."""
-        try:
-            yield
-        except BaseException:
-            self._drop_ranks()
-            raise
-
-    def close(self) -> None:
-        self._drop_ranks()
-        self.ledger.close()
+        """After a fault or Ctrl-C the ranks' replies are out of step. New ones restore each session from its walk."""
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                self._drop_ranks()
+                raise
 
     def _drop_ranks(self) -> None:
         if self._ranks is not None:
             self._ranks.stop()
-        self._ranks = None
+        self._ranks = self._driver = None

@@ -1,41 +1,76 @@
-"""A stream as the front end drives it: commands out, frames and ledger rows back. A clip is one with a known end."""
+"""A stream as the front end knows it. It needs no ranks to exist, so it outlives them. A clip is one with an end."""
 
+import functools
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from worldreel.engine.driver.supervisor import Ranks
 from worldreel.engine.errors import GenerationError
 from worldreel.engine.inputs.controls import Controls, Sample
 from worldreel.engine.inputs.request import Request
-from worldreel.engine.ledger.rows import Row, Run, complete_row, start_row
-from worldreel.engine.link.messages import Close, Decoded, Done, Open, Step
+from worldreel.engine.inputs.walk import Stride, Walk
+from worldreel.engine.ledger.rows import Row
 from worldreel.engine.shapes import video_frames
 
 
+class Part(NamedTuple):
+    """One latent frame's video frames. Times are on the session's clock."""
+
+    chunk: int
+    first_frame: int
+    frames: np.ndarray  # uint8 [1 to 4, H, W, 3]
+    pose: np.ndarray
+    sample: Sample
+    sampled_s: float
+    denoised_s: float
+    decoded_s: float
+
+
 @dataclass
-class Chunk:
-    frames: np.ndarray  # uint8 [T, H, W, 3]
+class MadeChunk:
+    parts: list[np.ndarray]
+    poses: np.ndarray  # [F, 4, 4], camera-to-world
     row: Row
     sample: Sample
     finite: bool
     earlier_cache_write_ms: float  # of the chunk before, since its own is still to come
+
+    @functools.cached_property
+    def frames(self) -> np.ndarray:
+        """uint8 [T, H, W, 3]"""
+        frames = np.concatenate(self.parts)
+        frames.flags.writeable = False
+        self.parts = [frames]
+        return frames
 
     def check(self) -> None:
         if not self.finite:
             raise GenerationError(f"chunk {self.row.chunk} came out as NaN or infinite")
 
 
+@dataclass
+class Plan:
+    """The inputs of the next new chunk. Once sampled they stay, so that a fault cannot change the chunk."""
+
+    stride: Stride
+    sample: Sample = field(default_factory=Sample)
+    sampled_s: float = 0.0
+
+
 class Session:
-    def __init__(self, request: Request, chunk_frames: int, session_id: str | None = None) -> None:
+    def __init__(self, request: Request, session_id: str | None = None) -> None:
         self.id = session_id or f"session_{secrets.token_hex(12)}"
-        self.request, self.chunk_frames = request, chunk_frames
-        self.controls = Controls(request.prompt, request.script(chunk_frames), chunk_frames)
-        self.chunks = request.chunks(chunk_frames)
-        self.made = 0
-        self._cache_write_ms = 0.0
+        self.request, self.chunk_frames, self.chunks = request, request.preset.chunk_frames, request.chunks
+        self.walk = Walk(request.origin) if request.walk is None else request.walk.cut()
+        self.walk.end_at(request.frames)
+        self.controls = Controls(request.prompt, request.script(), self.chunk_frames, self.walk.chunks, self.walk.pose)
+        self.made = request.shown_from  # the chunk that its reader gets next
+        self.frames_given = self.frames_before(self.made)
+        self.cache_write_ms = 0.0  # of its latest chunk
+        self._plan: Plan | None = None
         self._started = time.monotonic()
         self._delivered_s: float | None = None
 
@@ -51,35 +86,24 @@ class Session:
         frames = video_frames(chunk * self.chunk_frames)
         return min(frames, self.request.frames or frames)
 
-    def open(self, ranks: Ranks, slot: int) -> None:
-        self.slot, request = slot, self.request
-        opened = Open(slot=slot, size=request.size, seed=request.seed, intrinsics=request.intrinsics)
-        ranks.send(opened, b"" if request.image is None else request.image.tobytes())
+    def plan(self, chunk: int) -> Plan:
+        """A chunk's inputs: the walk's, or for a new chunk the controls' as they stand now."""
+        if chunk < self.walk.chunks:
+            return Plan(self.walk.strides[chunk], sampled_s=self.clock())
+        if self._plan is None:
+            sample = self.controls.sample(now_s := self.clock())
+            prompt = self.walk.prompt if sample.prompt in (None, self.walk.prompt) else sample.prompt
+            assert prompt is not None
+            self._plan = Plan(Stride(np.stack(sample.motions), np.stack(sample.poses), prompt), sample, now_s)
+        return self._plan
 
-    def close(self, ranks: Ranks) -> None:
-        ranks.send(Close(slot=self.slot))
-
-    def make_chunk(self, ranks: Ranks, run: Run, sample: Sample, queue_ms: float = 0.0) -> Chunk:
-        """Returns when the frames exist. The ranks are then still committing: `finish_chunk` must come next."""
-        ranks.send(
-            Step(slot=self.slot, motions=[tuple(motion.flat) for motion in sample.motions], prompt=sample.prompt)
-        )
-        decoded, body = ranks.receive(0, Decoded)
-        size, first = self.request.size, self.frames_before(self.made)
-        frames = np.frombuffer(body, np.uint8).reshape(decoded.frames, size.height, size.width, 3)
-        frames = frames[: self.frames_before(self.made + 1) - first]
-        row = start_row(run, self.id, self.made, size, decoded)
-        row.first_frame, row.frames, row.queue_ms, row.decoded_s = first, len(frames), queue_ms, self.clock()
-        row.events = [
-            {"event_id": event.id, "received_s": event.received_s, "first_frame": video_frames(frame)}
-            for event, frame in sample.started
-        ]
-        self.made += 1
-        return Chunk(frames, row, sample, decoded.finite, self._cache_write_ms)
-
-    def finish_chunk(self, ranks: Ranks, run: Run, chunk: Chunk) -> None:
-        complete_row(chunk.row, run, ranks.from_all(Done))
-        self._cache_write_ms = chunk.row.cache_write_ms or 0.0
+    def record(self, chunk: int, state: bytes) -> None:
+        """Keep what denoising came to."""
+        if chunk < self.walk.chunks:
+            self.walk.regain(chunk, state)
+        else:
+            self.walk.add(self.plan(chunk).stride, state)
+            self._plan = None
 
     def delivered(self, row: Row) -> None:
         """Call when a chunk's frames have been handed to their reader."""

@@ -3,10 +3,10 @@
 After a `RankError` the group is finished, because its collectives cannot be trusted again. Make a new one.
 """
 
+import itertools
 import logging
 import secrets
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -17,8 +17,8 @@ from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError, RankError
 from worldreel.engine.link.channel import Listener, tcp_endpoint
-from worldreel.engine.link.messages import REPLIES, Command, Failed, Hello, Load, Pulse, Ready, Reply
-from worldreel.engine.link.process import describe_exit, end_rank, spawn_rank
+from worldreel.engine.link.messages import REPLIES, Command, Encode, Encoded, Failed, Hello, Load, Pulse, Ready, Reply
+from worldreel.engine.link.process import describe_exit, end_rank, local_variables, spawn_rank
 
 log = logging.getLogger("worldreel.ranks")
 T = TypeVar("T", bound=Reply)
@@ -26,6 +26,7 @@ T = TypeVar("T", bound=Reply)
 SILENCE_S = 15  # a working rank pulses twice a second
 START_SILENCE_S = 180  # loading a large library stops its pulse
 START_S = 3600
+TEXT_PATIENCE = 10  # in hang timeouts: the text encoder may be on the host, and reports no progress
 AWAY_S = 2  # a longer gap between two looks means that we were not listening
 BLAME_S = 0.3  # a rank also raises when its peer dies, and then the peer is the one to name
 
@@ -50,6 +51,8 @@ class Ranks:
         self._advanced = self._looked = time.monotonic()
         self._silence_limit: float = START_SILENCE_S
         self._interrupted = threading.Event()
+        self.texts: dict[int | None, memoryview | None] = {}  # by ticket; None until the encoder has answered
+        self._tickets, self._encoded_at = itertools.count(), 0.0
 
     @property
     def pids(self) -> list[int]:
@@ -59,13 +62,9 @@ class Ranks:
         if self._remote:
             log.info("waiting for %d ranks at %s", self.config.ranks, self.config.rank_address)
             return
-        count = str(self.config.ranks)
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-        shared |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        for rank in map(str, range(self.config.ranks)):
-            self._processes.append(spawn_rank(self._endpoint, shared | {"RANK": rank, "LOCAL_RANK": rank}))
-            self._heard[int(rank)] = time.monotonic()
+        for rank in range(self.config.ranks):
+            self._processes.append(spawn_rank(self._endpoint, local_variables(rank, self.config.ranks)))
+            self._heard[rank] = time.monotonic()
 
     def load(self) -> Ready:
         """Wait until every rank has the model and is warm."""
@@ -76,10 +75,22 @@ class Ranks:
         self._silence_limit = min(SILENCE_S, self.config.hang_timeout)
         return ready
 
-    def send(self, command: Command, body: bytes = b"") -> None:
+    def send(self, command: Command, body: bytes | memoryview = b"") -> None:
         header = command.model_dump_json().encode()
         for rank in range(self.config.ranks):
             self._listener.socket.send_multipart([str(rank).encode(), header, body], copy=False)
+
+    def encode(self, ids: tuple[int, ...]) -> int:
+        """Ask for a prompt's rows. They appear in `texts` under the ticket returned, unless it has been removed."""
+        if not self.encoding:
+            self._encoded_at = time.monotonic()
+        self.texts[ticket := next(self._tickets)] = None
+        self._listener.socket.send_multipart([b"0", Encode(ticket=ticket, ids=ids).model_dump_json().encode(), b""])
+        return ticket
+
+    @property
+    def encoding(self) -> bool:
+        return any(rows is None for rows in self.texts.values())
 
     def receive(self, rank: int, kind: type[T], patience: float | None = None) -> tuple[T, memoryview]:
         """A rank's next reply. `patience` is how long all ranks may go without progress."""
@@ -113,6 +124,9 @@ class Ranks:
         before, self._looked = self._looked, time.monotonic()
         if self._looked - before > AWAY_S:  # a paused machine paused its ranks too, so their time starts again
             self._advanced, self._heard = self._looked, dict.fromkeys(self._heard, self._looked)
+            self._encoded_at = self._looked
+        if self.encoding and self._looked - self._encoded_at > (limit := TEXT_PATIENCE * self.config.hang_timeout):
+            raise RankError(f"rank 0 has not encoded a prompt in {limit:g} s")
         for rank, heard in self._heard.items():
             if self._looked - heard > self._silence_limit:
                 raise RankError(f"rank {rank} has not answered for {self._silence_limit:g} s")
@@ -131,6 +145,11 @@ class Ranks:
         if rank >= self.config.ranks:
             return  # a pulse that overtook its `Hello`
         self._heard[rank] = time.monotonic()
+        if isinstance(reply, Encoded):
+            self._encoded_at = time.monotonic()
+            if reply.ticket in self.texts:
+                self.texts[reply.ticket] = body
+            return
         if not isinstance(reply, Pulse):
             self._inbox[rank].append((reply, body))
             return

@@ -7,6 +7,7 @@ import numpy as np
 
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.camera import STEP, Rig, blend, rigid
+from worldreel.engine.inputs.prompt import Prompt
 
 MAX_PENDING_EVENTS = 1024
 
@@ -50,28 +51,33 @@ class Event:
     id: str  # empty for the server's own, which get no receipts
     received_s: float  # on the session's clock
     move: Move | None = None
-    prompt: str | None = None
+    prompt: Prompt | None = None
 
 
 @dataclass
 class Sample:
     motions: list[np.ndarray] = field(default_factory=list)
-    prompt: str | None = None  # only when it changes
+    poses: list[np.ndarray] = field(default_factory=list)  # camera-to-world, after each motion
+    prompt: Prompt | None = None  # only when it changes
     started: list[tuple[Event, int]] = field(default_factory=list)  # each with its first latent frame
     active: list[str] = field(default_factory=list)
     completed: list[str] = field(default_factory=list)
 
 
 class Controls:
-    def __init__(self, prompt: str, script: Move | None, chunk_frames: int) -> None:
-        """`script` starts at latent frame 1: frame 0 is the image, and never moves."""
+    def __init__(
+        self, prompt: Prompt, script: Move | None, chunk_frames: int, chunk: int = 0, pose: np.ndarray | None = None
+    ) -> None:
+        """`script` starts at latent frame 1, since frame 0 is the image and never moves; or at `chunk` of a walk."""
         self._chunk_frames = chunk_frames
         self._rig = Rig()
-        self._prompt: str | None = prompt
+        if pose is not None:
+            self._rig.move_to(pose)
+        self._prompt: Prompt | None = prompt
         self._move, self._move_frame = script, 0
         self._mover: Event | None = None
         self._pending: list[Event] = []
-        self._frame, self._sampled_s = 0, 0.0
+        self._frame, self._sampled_s = chunk * chunk_frames, 0.0
 
     def push(self, event: Event) -> None:
         if len(self._pending) >= MAX_PENDING_EVENTS:
@@ -94,6 +100,7 @@ class Controls:
                 if start == frame:
                     self._start(event, frame, sample)
             sample.motions.append(self._advance(sample) if frame else np.eye(4))
+            sample.poses.append(self._rig.pose)
         if self._mover is not None:
             sample.active.append(self._mover.id)
         self._pending = [event for event, start in zip(self._pending, starts, strict=True) if start not in frames]

@@ -3,14 +3,15 @@
 import functools
 import secrets
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.ledger import flops
 from worldreel.engine.ledger.peaks import device_peaks, mfu
-from worldreel.engine.link.messages import Decoded, Done, Ready, Work
+from worldreel.engine.link.messages import Done, Ready, Work
+from worldreel.engine.presets import Preset
 from worldreel.engine.shapes import Size
 
 
@@ -26,9 +27,14 @@ class Run:
     def __post_init__(self) -> None:
         self.counts = functools.lru_cache(256)(self._counts)  # steady chunks are all alike
 
-    def _counts(self, size: Size, chunk: int, work: Work) -> tuple[dict[str, Any], dict[str, Any]]:
-        nominal = flops.nominal(self.spec, size, self.config.ranks, chunk)
-        executed = flops.executed(self.spec, size, self.config.ranks, chunk, work, self.config.split_vae)
+    def _counts(
+        self, size: Size, preset: Preset, chunk: int, work: Work, recalled: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        spec = replace(self.spec, preset=preset)
+        nominal = flops.nominal(spec, size, self.config.ranks, chunk)
+        executed = flops.executed(spec, size, self.config.ranks, chunk, work, self.config.split_vae)
+        if recalled:
+            nominal["dit"] = executed["dit"] = flops.Count(0, {}, {})
         return {part: vars(n) for part, n in nominal.items()}, {part: vars(n) for part, n in executed.items()}
 
     @property
@@ -88,12 +94,25 @@ class Row:
     displayed_s: float | None = None
     delivery_interval_ms: float | None = None
     fps: float | None = None
+    preset: dict[str, Any] = field(default_factory=dict)
+    text_ms: float | None = None
+    recalled: bool = False
+    restore: dict[str, float] | None = None
 
 
-def start_row(run: Run, session_id: str, chunk: int, size: Size, decoded: Decoded) -> Row:
-    config, spec = run.config, run.spec
-    visible = spec.preset.visible_frames(chunk)
-    nominal, executed = run.counts(size, min(chunk, spec.preset.first_steady_chunk), decoded.work)
+def start_row(
+    run: Run,
+    session_id: str,
+    chunk: int,
+    size: Size,
+    preset: Preset,
+    work: Work,
+    times: dict[str, float],
+    recalled: bool = False,
+) -> Row:
+    """A chunk is `recalled` if it was decoded from a walk's latents."""
+    config, visible = run.config, preset.visible_frames(chunk)
+    nominal, executed = run.counts(size, preset, min(chunk, preset.first_steady_chunk), work, recalled)
     return Row(
         run_id=run.id,
         session_id=session_id,
@@ -101,20 +120,25 @@ def start_row(run: Run, session_id: str, chunk: int, size: Size, decoded: Decode
         created_at=time.time(),
         size=str(size),
         kv_length=visible * size.tokens,
-        steady=chunk > 0 and visible == spec.preset.window,
+        steady=chunk > 0 and visible == preset.window and not recalled,
+        preset=vars(preset),
+        recalled=recalled,
         precision=config.precision + "+fp8-attention" * config.fp8_attention,
         decoder=run.number_types["vae"],
-        work=decoded.work.model_dump(),
+        work=work.model_dump(),
         nominal=nominal,
         executed=executed,
-        conditioning_ms=decoded.times["conditioning"],
-        denoise_ms=decoded.times["denoise"],
-        decode_ms=decoded.times["decode"],
+        conditioning_ms=times["conditioning"],
+        denoise_ms=times["denoise"],
+        decode_ms=times["decode"],
     )
 
 
 def utilisation(row: Row, run: Run, cache_write_ms: float | None) -> dict[str, dict[str, Any]]:
-    times = {"dit": row.denoise_ms + cache_write_ms if cache_write_ms else None, "vae": row.decode_ms}
+    times = {
+        "dit": row.denoise_ms + cache_write_ms if cache_write_ms and not row.recalled else None,
+        "vae": row.decode_ms,
+    }
     result = {}
     for part, ms in times.items():
         number_type = run.number_types[part]
@@ -126,8 +150,18 @@ def utilisation(row: Row, run: Run, cache_write_ms: float | None) -> dict[str, d
     return result
 
 
+def early_facts(row: Row, run: Run, earlier_cache_write_ms: float) -> dict[str, Any]:
+    """Frames leave before their own commit, so their reader is told of the one that they waited for."""
+    totals = {
+        count: {stage: flops["flops_per_chunk_all_ranks"] for stage, flops in getattr(row, count).items()}
+        for count in ("nominal", "executed")
+    }
+    mfu = utilisation(row, run, earlier_cache_write_ms)
+    return {"cache_write_ms": earlier_cache_write_ms, "mfu": mfu, "flops": totals}
+
+
 def complete_row(row: Row, run: Run, done: list[Done]) -> None:
-    row.cache_write_ms = done[0].times["cache_write"]
+    row.cache_write_ms = done[0].times.get("cache_write", 0.0)
     row.mfu = utilisation(row, run, row.cache_write_ms)
     row.ranks = [
         {f"{stage}_ms": ms for stage, ms in rank.times.items()} | rank.model_dump(exclude={"type", "times"})

@@ -1,5 +1,6 @@
 """All that the front end and the ranks say to each other: JSON, with pixels in a frame of their own."""
 
+import traceback
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.inputs.camera import Intrinsics
+from worldreel.engine.presets import Preset
 from worldreel.engine.shapes import Size
 
 Motion = tuple[float, ...]  # a 4x4 matrix, row by row
@@ -29,15 +31,68 @@ class Open(BaseModel):
     size: Size
     seed: int
     intrinsics: Intrinsics
+    preset: Preset
 
 
-class Step(BaseModel):
-    """Make a stream's next chunk. Rank 0 answers `Decoded`, and then every rank `Done`."""
+class Copy(BaseModel):
+    """Make a stream that has just been opened stand where another of the same walk does."""
 
-    type: Literal["step"] = "step"
+    type: Literal["copy"] = "copy"
     slot: int
+    source: int
+
+
+class Encode(BaseModel):
+    """For rank 0 alone, which answers `Encoded` whenever its text encoder is done, and works on meanwhile."""
+
+    type: Literal["encode"] = "encode"
+    ticket: int
+    ids: tuple[int, ...]
+
+
+class SetText(BaseModel):
+    """The rows of an `Encoded` follow. They are the prompt from the stream's next chunk on."""
+
+    type: Literal["set_text"] = "set_text"
+    slot: int
+
+
+# A turn is `Denoise` or `Recall`, then perhaps `Decode`, perhaps `Commit`, and `Finish`, with nothing in between.
+
+
+class Denoise(BaseModel):
+    """Rank 0 answers `Denoised`."""
+
+    type: Literal["denoise"] = "denoise"
+    slot: int
+    chunk: int
     motions: list[Motion]
-    prompt: str | None = None
+
+
+class Recall(BaseModel):
+    """The state that this chunk's `Denoised` once gave follows. Rank 0 answers with an empty one."""
+
+    type: Literal["recall"] = "recall"
+    slot: int
+    chunk: int
+    motions: list[Motion] | None  # None: it will not be committed
+
+
+class Decode(BaseModel):
+    """With `show`, rank 0 answers `Decoded` for each latent frame."""
+
+    type: Literal["decode"] = "decode"
+    show: bool
+
+
+class Commit(BaseModel):
+    type: Literal["commit"] = "commit"
+
+
+class Finish(BaseModel):
+    """Every rank answers `Done`."""
+
+    type: Literal["finish"] = "finish"
 
 
 class Close(BaseModel):
@@ -83,14 +138,27 @@ class Work(BaseModel, frozen=True):
     new_prompt: bool
 
 
+class Encoded(BaseModel):
+    """The text encoder's rows follow, as float32 [tokens, width]."""
+
+    type: Literal["encoded"] = "encoded"
+    ticket: int
+
+
+class Denoised(BaseModel):
+    """The chunk's state follows, as a walk keeps it."""
+
+    type: Literal["denoised"] = "denoised"
+    times: dict[str, float]
+    work: Work | None
+
+
 class Decoded(BaseModel):
-    """The frames follow, as uint8 [frames, H, W, 3]."""
+    """One latent frame's pixels follow, as uint8 [1 or 4, H, W, 3]."""
 
     type: Literal["decoded"] = "decoded"
-    frames: int
+    ms: float
     finite: bool
-    times: dict[str, float]
-    work: Work
 
 
 class Done(BaseModel):
@@ -106,8 +174,13 @@ class Failed(BaseModel):
     bad_option: bool = False  # trying again cannot help
     field: str | None = None
 
+    @classmethod
+    def raised(cls, error: Exception) -> "Failed":
+        traceback.print_exception(error)
+        return cls(reason=f"raised {type(error).__name__}: {error}")
 
-Command = Load | Open | Step | Close | Profile
-Reply = Hello | Pulse | Ready | Decoded | Done | Failed
+
+Command = Load | Open | Copy | Encode | SetText | Denoise | Recall | Decode | Commit | Finish | Close | Profile
+Reply = Hello | Pulse | Ready | Encoded | Denoised | Decoded | Done | Failed
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
 REPLIES: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="type")])

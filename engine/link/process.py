@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import IO
 
 log = logging.getLogger("worldreel.ranks")
 
@@ -14,15 +15,25 @@ SECRET_VARIABLE = "WORLDREEL_RANK_SECRET"
 EXIT_S = 30
 
 
-def spawn_rank(endpoint: str, variables: Mapping[str, str]) -> subprocess.Popen:
-    """The rank exits when its standard input closes, so it cannot outlive this process, however that ends."""
+def local_variables(rank: int, ranks: int) -> dict[str, str]:
+    """What torchrun would set, for ranks that are all on this machine."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return {name: str(value) for name, value in places.items()} | interfaces
+
+
+def spawn_rank(
+    argument: str, variables: Mapping[str, str], module: str = "worldreel.engine.ranks.main", log: IO | None = None
+) -> subprocess.Popen:
+    """Runs the module's `main`. A rank exits when its standard input closes, so it cannot outlive this process."""
     # -P keeps a user's own files out of the way; appending keeps installed packages in their usual order.
-    root = str(Path(__file__).parents[3])
-    start = f"import sys; sys.path.append({root!r}); import worldreel.engine.ranks.main as m; m.main()"
+    start = f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); import {module} as m; m.main()"
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", start, endpoint],
+        [sys.executable, "-P", "-c", start, argument],
         stdin=subprocess.PIPE,
-        stdout=2,  # standard output belongs to the command's own result
+        stdout=log or 2,  # standard output belongs to the command's own result
+        stderr=log,
         env={**os.environ, **variables},
         process_group=0,  # Ctrl-C is for the front end, which drains first
     )

@@ -1,6 +1,8 @@
 """What the DiT is told besides the noise: the prompt and the camera. Neither is computed twice."""
 
 import math
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -12,32 +14,42 @@ from worldreel.engine.kernels import Kernels
 from worldreel.engine.link.messages import Motion
 from worldreel.engine.models.dit import Dit
 from worldreel.engine.models.rays import ray_tokens
-from worldreel.engine.models.text import PromptTokenizer
 from worldreel.engine.models.umt5 import Umt5
-from worldreel.engine.ranks.stream import Stream
+from worldreel.engine.ranks.stream import StreamState
 from worldreel.engine.shapes import TEXT_ROWS
 
 
 class Prompts:
     """Only rank 0 holds the text encoder, and not necessarily on its card."""
 
-    def __init__(self, dit: Dit, tokenizer: PromptTokenizer, umt5: Umt5 | None, kernels: Kernels) -> None:
-        self.dit, self.tokenizer, self.umt5, self.kernels = dit, tokenizer, umt5, kernels
+    def __init__(self, dit: Dit, umt5: Umt5 | None, kernels: Kernels) -> None:
+        self.dit, self.umt5, self.kernels = dit, umt5, kernels
+        device = None if umt5 is None else umt5.shared.weight.device
+        self._lane = torch.cuda.Stream(device) if device and device.type == "cuda" else None
 
-    def apply(self, stream: Stream, prompt: str) -> None:
-        """Rebuild every block's text keys and values."""
-        ids, shape, buffers = self.tokenizer(prompt), self.dit.shape, stream.buffers
-        rows = min(len(ids) + 1, TEXT_ROWS) if self.kernels.fold_text else TEXT_ROWS
+    @torch.no_grad()
+    def encode(self, ids: Sequence[int]) -> Tensor:
+        """The encoder's rows, on the host. On a card it has a CUDA stream of its own, so chunks go on beside it."""
+        if self.umt5 is None:
+            return torch.zeros(len(ids), self.dit.shape.text_dim)
+        with nullcontext() if self._lane is None else torch.cuda.stream(self._lane):
+            return self.umt5(list(ids)).float().cpu()
+
+    def apply(self, stream: StreamState) -> None:
+        """Rebuild every block's text keys and values, if the stream has a new prompt."""
+        if (encoded := stream.new_text) is None:
+            return
+        stream.new_text, count, shape, buffers = None, len(encoded), self.dit.shape, stream.buffers
+        rows = min(count + 1, TEXT_ROWS) if self.kernels.fold_text else TEXT_ROWS
         text = torch.zeros(1, rows, shape.text_dim, device=buffers.device)
-        if self.umt5 is not None:
-            text[0, : len(ids)].copy_(buffers.stage(self.umt5(ids)), non_blocking=True)
-        embedded = self.dit.text_embedding(stream.group.broadcast(text))
+        text[0, :count].copy_(buffers.stage(encoded), non_blocking=True)
+        embedded = self.dit.text_embedding(text)
         stream.text_kv = buffers.get("text", (shape.layers, 2, 1, shape.heads, rows, shape.head_dim), embedded.dtype)
         for layer, block in enumerate(self.dit.blocks):
             stream.text_kv[layer] = block.cross_attn.keys_values(embedded)
         stream.text_bias = None
         if rows < TEXT_ROWS:  # the padded rows are all alike, so the last row counts for all of them
-            stream.text_bias = F.pad(embedded.new_full((1, 1), math.log(TEXT_ROWS - len(ids))), (len(ids), 0))
+            stream.text_bias = F.pad(embedded.new_full((1, 1), math.log(TEXT_ROWS - count)), (count, 0))
 
 
 class CameraTable:
@@ -47,7 +59,7 @@ class CameraTable:
         self.dit, self.workspace, self.graphs, self.dtype = dit, workspace, graphs, dtype
         self.holds: object = None
 
-    def update(self, stream: Stream, motions: list[Motion]) -> tuple[Tensor, int]:
+    def update(self, stream: StreamState, motions: list[Motion]) -> tuple[Tensor, int]:
         """The table, [layers, 2, frames * share, dim], and how many frames had to be computed for it."""
         shape = self.dit.shape
         table = self.workspace.get("camera", (shape.layers, 2, len(motions), stream.share, shape.dim), self.dtype)

@@ -1,5 +1,6 @@
 """The DiT across ranks (Ulysses): tokens are split for everything but self-attention, and heads for that."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from worldreel.engine.kernels import Kernels
 from worldreel.engine.kernels.fp8 import quantise_block, saturate
 from worldreel.engine.models.dit import Block, Dit
 from worldreel.engine.presets import Preset
-from worldreel.engine.ranks.stream import Stream
+from worldreel.engine.ranks.stream import StreamState
 
 COMMIT = -1  # the step whose timestep is 0
 
@@ -44,31 +45,39 @@ def compile_half(function: Callable[..., Tensor], token_dims: dict[int, int]) ->
 
 class Forward:
     def __init__(self, dit: Dit, preset: Preset, group: Group, kernels: Kernels, tick: Callable[[], None]) -> None:
-        self.dit, self.preset, self.group, self.kernels, self.tick = dit, preset, group, kernels, tick
+        self.dit, self.group, self.kernels, self.tick = dit, group, kernels, tick
         for block in dit.blocks:
             block.self_attn.fuse()
             if kernels.fp8_linear:
                 quantise_block(block)
-        # Only these few timesteps ever occur.
-        timesteps = torch.tensor([*preset.timesteps, 0], dtype=torch.float64, device=dit.head.modulation.device)
-        self.head_time, projection = dit.embed_time(timesteps)
-        self.block_time = [block.modulation + projection for block in dit.blocks]
+        # Only a few timesteps ever occur. The default preset's table is kept for good, since graphs read it.
+        self._default, self._other_times = preset, functools.lru_cache(8)(self._embed_times)
+        self._default_times = self._embed_times(preset)
         # Neither half sees the ring, so its filling cannot cause a recompile.
         self.first_half = compile_half(first_half, {1: 0, 3: 1}) if kernels.compile else first_half
         self.second_half = compile_half(second_half, {1: 0, 2: 1, 4: 1}) if kernels.compile else second_half
 
+    def _embed_times(self, preset: Preset) -> tuple[Tensor, list[Tensor]]:
+        """For each step and then the commit: the head's embedding, and every block's modulation."""
+        timesteps = [*(level.timestep for level in preset.schedule), 0]
+        device = self.dit.head.modulation.device
+        head, projection = self.dit.embed_time(torch.tensor(timesteps, dtype=torch.float64, device=device))
+        return head, [block.modulation + projection for block in self.dit.blocks]
+
     def __call__(
-        self, stream: Stream, latent: Tensor, step: int, rope: Tensor, slots: Tensor, camera: Tensor | None
+        self, stream: StreamState, latent: Tensor, step: int, rope: Tensor, slots: Tensor, camera: Tensor | None
     ) -> Tensor:
         """The flow for this rank's tokens, [frames * share, 64]. A commit has no result worth reading.
 
         Every pass writes its keys and values to the chunk's slots of the ring; the commit's are the ones that stay.
         """
-        ranks, visible = self.group.size, self.preset.visible_frames(stream.chunk)
+        ranks, visible = self.group.size, stream.preset.visible_frames(stream.chunk)
+        default = stream.preset.schedule == self._default.schedule
+        head_time, block_time = self._default_times if default else self._other_times(stream.preset)
         x = self.dit.embed_patches(torch.cat([latent, stream.condition.flatten(0, 1)], dim=1))
         for layer, block in enumerate(self.dit.blocks):
             self.tick()
-            time, ring = self.block_time[layer][step], stream.ring[layer]
+            time, ring = block_time[layer][step], stream.ring[layer]
             only_keys = step == COMMIT and block is self.dit.blocks[-1]
             packed = self.first_half(block, x, time, rope, not only_keys, ranks, ring.dtype)
             received = self.group.exchange(packed).contiguous()
@@ -80,4 +89,4 @@ class Forward:
             attended = self.group.exchange(attended.contiguous().unflatten(0, (ranks, -1)))
             scale_shift = None if camera is None else camera[layer]
             x = self.second_half(block, x, attended, time, scale_shift, stream.text_kv[layer], stream.text_bias)
-        return self.dit.head(x, self.head_time[step])
+        return self.dit.head(x, head_time[step])

@@ -7,7 +7,6 @@ import select
 import signal
 import sys
 import threading
-import traceback
 from contextlib import suppress
 
 import zmq
@@ -59,19 +58,19 @@ def main() -> None:
     endpoint, rank = sys.argv[1], os.environ["RANK"]
     secret = os.environ[SECRET_VARIABLE] if endpoint.startswith("tcp:") else None
     commands, pulses, progress = dealer(rank, secret), dealer(f"{rank} pulse", secret), Progress()
-    commands.connect(endpoint)
-    pulses.connect(endpoint)
+    replies = dealer(f"{rank} replies", secret)
+    for socket in (commands, pulses, replies):
+        socket.connect(endpoint)
     heart = threading.Thread(target=pulse, args=(pulses, progress), daemon=True)
     heart.start()
     commands.send_string(Hello(ranks=int(os.environ["WORLD_SIZE"])).model_dump_json())
     try:
         from worldreel.engine.ranks.worker import serve
 
-        serve(commands, progress.tick)
+        serve(commands, replies, progress.tick)
     except InputError as error:
         failure = Failed(reason=error.reason, field=error.field, bad_option=True)
     except Exception as error:
-        traceback.print_exc()
-        failure = Failed(reason=f"raised {type(error).__name__}: {error}")
+        failure = Failed.raised(error)
     commands.send_string(failure.model_dump_json())
     heart.join()  # exiting now would make the other ranks fail too, and hide which one came first

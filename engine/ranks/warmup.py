@@ -6,7 +6,9 @@ import torch
 
 from worldreel.engine.device.graphs import Work
 from worldreel.engine.inputs.camera import Rig, default_intrinsics
-from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.inputs.prompt import END_OF_TEXT
+from worldreel.engine.link.messages import Open
+from worldreel.engine.ranks.direct import run_chunk
 from worldreel.engine.ranks.runtime import Runtime
 from worldreel.engine.shapes import Size
 
@@ -20,9 +22,9 @@ def warm_up(runtime: Runtime, size: Size, slots: int, recorder: Callable[[Work],
     chunks = max(-(-preset.window // frames), 2, frames)
     runtime.graphs.recorder = recorder
     for slot in range(slots):
-        runtime.open(Open(slot=slot, size=size, seed=0, intrinsics=default_intrinsics(size)), image)
+        runtime.open(Open(slot=slot, size=size, seed=0, intrinsics=default_intrinsics(size), preset=preset), image)
         for chunk in range(chunks):
             motions = [tuple(Rig().press(MOVES[frame % (chunk + 1)]).flat) for frame in range(frames)]
-            list(runtime.run_chunk(Step(slot=slot, motions=motions, prompt=None if chunk else "warm up")))
+            run_chunk(runtime, slot, motions, None if chunk else [END_OF_TEXT])
         runtime.close(slot)
     runtime.graphs.recorder = None

@@ -12,13 +12,17 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.driver.session import Session
 from worldreel.engine.errors import InputError, RankError
 from worldreel.engine.inputs.request import Request
-from worldreel.server.clips.render import render
+from worldreel.engine.shapes import parse_size
+from worldreel.server.clips.render import Recording
 from worldreel.server.clips.store import Job, JobStore
+from worldreel.server.config import ServerConfig
 from worldreel.server.errors import Refusal, as_refusal
-from worldreel.server.schedule.admission import Place
+from worldreel.server.schedule.admission import Admission, Place
+from worldreel.server.schedule.metrics import Metrics
 from worldreel.server.schedule.scheduler import Scheduler
 from worldreel.server.schedule.turns import Seat
 from worldreel.server.video.mp4 import PARTIAL_SUFFIX
@@ -35,8 +39,11 @@ MAX_KEPT = 10_000
 class Clips:
     """Memory has the truth and the database follows it, so that a full disk still leaves every job answerable."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._config, self._admission = scheduler, scheduler.config, scheduler.admission
+    def __init__(
+        self, config: ServerConfig, spec: ModelSpec, admission: Admission, scheduler: Scheduler, metrics: Metrics
+    ) -> None:
+        self._config, self._spec, self._admission = config, spec, admission
+        self._scheduler, self._metrics = scheduler, metrics
         self._folder = self._config.home / "clips"
         self._folder.mkdir(parents=True, exist_ok=True)
         self._store, self._thread = JobStore(self._config.home), ThreadPoolExecutor(1, "jobs")
@@ -65,8 +72,8 @@ class Clips:
             raise InputError(f"{request.frames} frames is over the limit of {self._config.max_frames}", "num_frames")
         job = Job(
             id=f"{'video' if keep else 'sync'}_{time.time_ns():016x}{secrets.token_hex(8)}{self._config.id_suffix}",
-            model=self._scheduler.spec.name,
-            prompt=request.prompt,
+            model=self._spec.name,
+            prompt=request.prompt.text,
             size=str(request.size),
             num_frames=request.frames,
             fps=fps,
@@ -96,7 +103,7 @@ class Clips:
         self.jobs.pop(job.id, None)
         if job.id in self._running and not job.ended:
             self._running[job.id][0].cancel()
-            self._scheduler.metrics.requests.labels("clip", "cancelled").inc()
+            self._metrics.requests.labels("clip", "cancelled").inc()
         await self.wait(job)
         await self._save(job, self._erase)
 
@@ -153,30 +160,31 @@ class Clips:
             job.status, job.progress = "completed", 100
         job.completed_at, job.expires_at = int(time.time()), math.ceil(time.time() + self._config.clip_ttl)
         self._admission.leave(place)
-        self._scheduler.metrics.requests.labels("clip", job.status).inc()
+        self._metrics.requests.labels("clip", job.status).inc()
         log.info("%s %s%s", job.id, job.status, f": {job.error['message']}" if job.error else "")
         await self._save(job, self._store.update)
 
     async def _stored_request(self, job: Job) -> Request:
-        request = await self._disk(self._store.request, job)
-        if job.model != self._scheduler.spec.name or request.size.area > self._config.largest.area:
+        if not self._spec.answers_to(job.model) or parse_size(job.size).area > self._config.largest.area:
             raise Refusal(409, "model_changed", f"the server no longer runs {job.model} at {job.size}")
-        return request
+        return await self._disk(self._store.request, job, self._spec, self._config.largest)
 
     async def _attempt(self, job: Job, request: Request, place: Place) -> None:
+        """After a fault it goes on from its last chunk."""
+        seat = Seat(place, await asyncio.to_thread(Session, request, job.id))
         cause = "the server stopped"
-        while job.attempts < MAX_ATTEMPTS:
-            session = await asyncio.to_thread(Session, request, self._scheduler.spec.preset.chunk_frames, job.id)
-            await place.granted.wait()
-            try:
-                async with self._suspects if job.attempts >= SHARED_ATTEMPTS else nullcontext():
-                    job.status, job.attempts = "in_progress", job.attempts + 1
-                    await self._save(job, self._store.update)
-                    return await render(job, Seat(place, session), self._scheduler, self.path(job))
-            except RankError as error:
-                job.status, job.progress, cause = "queued", 0, str(error)
-                log.warning("%s lost attempt %d of %d: %s", job.id, job.attempts, MAX_ATTEMPTS, cause)
-                self._scheduler.metrics.clip_retries.inc(job.attempts < MAX_ATTEMPTS)
+        await place.granted.wait()
+        async with Recording(job, seat, self._scheduler, self.path(job)) as recording:
+            while job.attempts < MAX_ATTEMPTS:
+                try:
+                    async with self._suspects if job.attempts >= SHARED_ATTEMPTS else nullcontext():
+                        job.status, job.attempts, seat.fault = "in_progress", job.attempts + 1, None
+                        await self._save(job, self._store.update)
+                        return await recording.run()
+                except RankError as error:
+                    job.status, cause = "queued", str(error)
+                    log.warning("%s lost attempt %d of %d: %s", job.id, job.attempts, MAX_ATTEMPTS, cause)
+                    self._metrics.clip_retries.inc(job.attempts < MAX_ATTEMPTS)
         raise Refusal(500, "rank_failure", f"gave up after {MAX_ATTEMPTS} attempts; the last ended when {cause}")
 
     async def _save(self, job: Job, change: Callable[[Job], None]) -> None:

@@ -8,16 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.camera import default_intrinsics, scaled_intrinsics
+from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.inputs.request import Request
-from worldreel.engine.inputs.trajectory import Trajectory
+from worldreel.engine.inputs.walk import Origin, Walk, restore_depth
+from worldreel.engine.inputs.walk_file import read_walk, write_walk
 from worldreel.engine.ledger.database import open_database
-from worldreel.engine.shapes import parse_size
+from worldreel.engine.shapes import Size, parse_size
+from worldreel.server.errors import Refusal
 
 MIGRATIONS = [
     """
     CREATE TABLE jobs (number INTEGER PRIMARY KEY, id TEXT UNIQUE NOT NULL, data TEXT NOT NULL);
     CREATE TABLE inputs (id TEXT PRIMARY KEY, arrays BLOB NOT NULL)
-    """
+    """,
+    "SELECT 1",  # format 2 has the same tables, and a walk among each job's inputs
 ]
 
 
@@ -58,23 +65,28 @@ class JobStore:
         return [Job(**json.loads(data)) for (data,) in self._db.execute("SELECT data FROM jobs ORDER BY number")]
 
     def add(self, job: Job, request: Request) -> None:
-        arrays: dict[str, Any] = {"keys": np.array(request.keys, dtype=str)}
-        if request.image is not None:
-            arrays["image"] = request.image
-        if request.trajectory is not None:
-            arrays |= vars(request.trajectory)
-        file = io.BytesIO()
-        np.savez(file, **arrays)
+        """Its start is stored as a walk, so that it is made as it was accepted, whatever the next server's options."""
+        write_walk(walk := io.BytesIO(), request.walk or Walk(request.origin))
+        np.savez(file := io.BytesIO(), walk=np.frombuffer(walk.getbuffer(), np.uint8), **request.to_arrays())
         with self._db:
             self._db.execute("INSERT INTO jobs VALUES (NULL, ?, ?)", (job.id, json.dumps(vars(job))))
             self._db.execute("INSERT INTO inputs VALUES (?, ?)", (job.id, file.getvalue()))
 
-    def request(self, job: Job) -> Request:
+    def request(self, job: Job, spec: ModelSpec, largest: Size) -> Request:
         (blob,) = self._db.execute("SELECT arrays FROM inputs WHERE id = ?", (job.id,)).fetchone()
-        arrays = dict(np.load(io.BytesIO(blob)))
-        trajectory = Trajectory(arrays["poses"], arrays["intrinsics"]) if "poses" in arrays else None
-        size, keys = parse_size(job.size), arrays["keys"].tolist()
-        return Request(job.prompt, size, job.seed, job.num_frames, arrays.get("image"), keys, trajectory)
+        arrays, prompt = dict(np.load(io.BytesIO(blob))), read_prompt(spec, job.prompt)
+        if "walk" in arrays:
+            walk = read_walk(io.BytesIO(arrays["walk"]))
+        else:  # format 1 did not say which preset a job had
+            size, preset = parse_size(job.size), spec.preset
+            lens = scaled_intrinsics(arrays["intrinsics"], size) if "poses" in arrays else default_intrinsics(size)
+            start = size, job.seed, lens, arrays.get("image"), prompt, restore_depth(spec, preset)
+            walk = Walk(Origin(spec.name, spec.fingerprint, preset, *start))
+        try:
+            walk.check_fits(spec, largest)
+        except InputError as error:
+            raise Refusal(409, "model_changed", f"the server's options have changed: the clip {error.reason}") from None
+        return Request.from_arrays(arrays, spec, walk, prompt, job.num_frames)
 
     def update(self, job: Job) -> None:
         with self._db:

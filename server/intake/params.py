@@ -1,58 +1,32 @@
 """The fields that start a clip or a stream, under all the names that stock clients use, and the request they mean."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import BeforeValidator, Field, ValidationInfo
 
 from worldreel.engine.checkpoints.spec import ModelSpec
-from worldreel.engine.errors import InputError, first_problem
+from worldreel.engine.config import PresetOptions
+from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.image import read_image
 from worldreel.engine.inputs.keys import parse_actions, parse_chunk_script
 from worldreel.engine.inputs.request import DEFAULT_FPS, MAX_FPS, Request, make_request
 from worldreel.engine.inputs.trajectory import Trajectory, load_trajectory, read_trajectory
+from worldreel.engine.inputs.walk import Walk
 from worldreel.engine.shapes import parse_size
 from worldreel.server.config import ServerConfig
+from worldreel.server.intake.message import Integer, Message, Number
+from worldreel.server.intake.peer_fields import PeerFields
 from worldreel.server.intake.sources import Sources
 from worldreel.server.intake.unpack import parse_json
 
-FLAGS = {"model": "--model", "flow_shift": "--shift"}
+FIELD_NAMES = {"shift": "flow_shift", "steps": "num_inference_steps"}  # of the preset's options
 MAX_SIDE = 4096  # H.264 and WebP have limits of their own, which a narrow strip could pass
-
-
-def _not_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number")
-    return value
 
 
 def _from_text(value: Any, info: ValidationInfo) -> Any:
     """A form can only carry an object as JSON text."""
     return parse_json(value, info.field_name) if isinstance(value, str) else value
-
-
-Integer = Annotated[int, BeforeValidator(_not_bool)]
-Number = Annotated[float, BeforeValidator(_not_bool)]
-
-
-class Message(BaseModel):
-    """Unknown fields are kept, so that they can be named: HTTP refuses them, and a stream warns."""
-
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    @classmethod
-    def checked(cls, fields: object) -> Self:
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise first_problem(error) from None
-
-    def unknown(self) -> list[str]:
-        names = [name[:100] for name in self.model_extra or ()]
-        for field in type(self).model_fields:
-            if isinstance(inner := getattr(self, field), Message):
-                names += [f"{field}.{name}" for name in inner.unknown()]
-        return names[:50]
 
 
 class ImageReference(Message):
@@ -65,9 +39,8 @@ class ExtraParams(Message):
     flow_shift: Number | None = None
 
 
-class VideoParams(Message):
-    prompt: str
-    model: str | None = None
+class VideoParams(PeerFields):
+    prompt: str | None = None  # only a walk may go without
     size: str | None = None
     width: Integer | None = Field(None, ge=16, lt=10**6)
     height: Integer | None = Field(None, ge=16, lt=10**6)
@@ -81,16 +54,13 @@ class VideoParams(Message):
     actions: str | None = None
     extra_params: Annotated[ExtraParams | None, BeforeValidator(_from_text)] = None
     extra_body: Annotated[ExtraParams | None, BeforeValidator(_from_text)] = None
-    user: str | None = None  # a label for the client's own records
-    # Fixed by the model, so accepted only at the value in force.
-    num_inference_steps: Integer | None = None
-    guidance_scale: Number | None = None
+    walk: str | None = Field(None, max_length=200)  # a session's id
+    at: Integer | None = Field(None, ge=0)
+    sink: Integer | None = None
+    window: Integer | None = None
+    chunk_frames: Integer | None = None
     flow_shift: Number | None = None
-    negative_prompt: str | None = None
-    n: Integer | None = None
-    quality: str | None = None
-    output_compression: Any = None
-    x264_preset: str | None = None
+    num_inference_steps: Integer | None = None
 
     def image_source(self) -> tuple[str, str] | None:
         """The field that names an image by URL or path, and its value."""
@@ -99,12 +69,22 @@ class VideoParams(Message):
         return _only_one(named | {"reference_url": self.reference_url})
 
     def to_request(
-        self, config: ServerConfig, spec: ModelSpec, files: dict[str, bytes], image_field: str, endless: bool
+        self,
+        config: ServerConfig,
+        spec: ModelSpec,
+        files: dict[str, bytes],
+        image_field: str,
+        endless: bool,
+        walk: Walk | None = None,
     ) -> Request:
         """Slow for a large image: call it off the event loop."""
         _, extra = _only_one({"extra_params": self.extra_params, "extra_body": self.extra_body}) or ("", ExtraParams())
-        self._check_fixed(spec, extra)
-        keys, trajectory = self._camera(config, spec, extra, files)
+        self.check_peer_fields(config, spec)
+        if self.prompt is None and walk is None:
+            raise InputError("is required", "prompt")
+        preset = self._preset(spec, extra)
+        chunk_frames = preset.chunk_frames or (walk.origin if walk else spec).preset.chunk_frames
+        keys, trajectory = self._camera(config, chunk_frames, extra, files)
         size, frames = self._size(), self._frames()
         if frames and frames > config.max_frames and (not endless or trajectory is not None):
             field = "num_frames" if self.seconds is None else "seconds"
@@ -120,6 +100,9 @@ class VideoParams(Message):
             seed=self.seed,
             keys=keys,
             trajectory=trajectory,
+            preset=preset,
+            walk=walk,
+            at=self.at,
             endless=endless,
             image_field=image_field,
         )
@@ -127,23 +110,17 @@ class VideoParams(Message):
             raise InputError(f"{request.size} has a longer side than the limit, {longest}", "size")
         return replace(request, warnings=(*request.warnings, *(f"unknown field {name}" for name in self.unknown())))
 
-    def _check_fixed(self, spec: ModelSpec, extra: ExtraParams) -> None:
-        in_force = {
-            "model": spec.name,
-            "num_inference_steps": spec.preset.steps,
-            "guidance_scale": 1,
-            "flow_shift": spec.preset.shift,
-            "negative_prompt": "",
-            "n": 1,
-            "quality": "default",
-            "output_compression": None,
-            "x264_preset": None,
-        }
-        given = [(name, getattr(self, name)) for name in in_force] + [("flow_shift", extra.flow_shift)]
-        for name, value in given:
-            if value is not None and value != in_force[name]:
-                only = "is not supported" if in_force[name] in (None, "") else f"can only be {in_force[name]!r} here"
-                raise InputError(only + (f" (see {FLAGS[name]})" if name in FLAGS else ""), name)
+    def _preset(self, spec: ModelSpec, extra: ExtraParams) -> PresetOptions:
+        if None not in (self.flow_shift, extra.flow_shift) and self.flow_shift != extra.flow_shift:
+            raise InputError("disagrees with the same field in extra_params", "flow_shift")
+        given = {name: getattr(self, FIELD_NAMES.get(name, name)) for name in PresetOptions.model_fields}
+        try:
+            options = PresetOptions.checked(**given | ({} if extra.flow_shift is None else {"shift": extra.flow_shift}))
+            if self.walk is None:
+                options.over(spec.preset)  # here, so that a refusal has this route's name for the field
+        except InputError as error:
+            raise InputError(error.reason, FIELD_NAMES.get(error.field or "", error.field)) from None
+        return options
 
     def _size(self) -> tuple[int, int] | None:
         size = None if self.size is None else parse_size(self.size)
@@ -164,7 +141,7 @@ class VideoParams(Message):
         return frames
 
     def _camera(
-        self, config: ServerConfig, spec: ModelSpec, extra: ExtraParams, files: dict[str, bytes]
+        self, config: ServerConfig, chunk_frames: int, extra: ExtraParams, files: dict[str, bytes]
     ) -> tuple[list[str], Trajectory | None]:
         if ("poses" in files) != ("intrinsics" in files):
             raise InputError("poses and intrinsics go together", "intrinsics" if "poses" in files else "poses")
@@ -174,7 +151,7 @@ class VideoParams(Message):
         if field == "actions":
             return parse_actions(value), None
         if field == script:
-            return parse_chunk_script(value, spec.preset.chunk_frames, script), None
+            return parse_chunk_script(value, chunk_frames, script), None
         if field == path:
             sources_of_server = Sources(config)
             for name in ("poses.npy", "intrinsics.npy"):  # either may be a link that leads out

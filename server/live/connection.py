@@ -8,7 +8,7 @@ from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from worldreel.engine.driver.session import Chunk
+from worldreel.engine.driver.session import MadeChunk
 from worldreel.server.errors import Refusal
 from worldreel.server.video.live import Encoder, Payload
 
@@ -86,7 +86,7 @@ def close_code(refusal: Refusal) -> int:
     return {429: 1013, 500: 1011, 503: 1012}.get(refusal.status, 1008)
 
 
-async def encode(encoder: Encoder, chunk: Chunk) -> Payload:
+async def encode(encoder: Encoder, chunk: MadeChunk) -> Payload:
     started = time.monotonic()
     payload = await asyncio.to_thread(encoder.encode, chunk.frames)
     chunk.row.encode_ms = 1000 * (time.monotonic() - started)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from worldreel.server.intake.params import Integer, Message, Number
+from worldreel.server.intake.message import Integer, Message, Number
 
 SAFETY_S = 0.15  # for encoding and the network
 

@@ -8,6 +8,7 @@ from typing import Any
 from worldreel.server.errors import Refusal, shutting_down
 from worldreel.server.live.connection import Connection
 from worldreel.server.live.stream import LiveStream
+from worldreel.server.schedule.admission import Admission
 
 MAX_ENDED = 8  # ended streams hold frames but no slot, so they need a bound of their own
 MAX_ENDED_RESUMES = 3  # or a client could keep those frames here for ever
@@ -27,8 +28,8 @@ class Entry:
 
 
 class Registry:
-    def __init__(self, resume_window_s: float) -> None:
-        self._window_s = resume_window_s
+    def __init__(self, resume_window_s: float, admission: Admission) -> None:
+        self._window_s, self._admission = resume_window_s, admission
         self._entries: list[Entry] = []
 
     @property
@@ -64,7 +65,7 @@ class Registry:
             return
         stream.park()
         begun = stream.seat.place.granted.is_set()
-        if for_good or not stream.resumable or not begun or stream.scheduler.admission.draining:
+        if for_good or not stream.resumable or not begun or self._admission.draining:
             return self._remove(entry)
         entry.expiry = asyncio.get_running_loop().call_later(self._window_s, self._remove, entry)
         ended = [other for other in self._entries if other.stream.ended and other.stream.viewer is None]

@@ -6,14 +6,17 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from worldreel.engine.driver.session import Chunk, Session
-from worldreel.engine.errors import InputError
+from worldreel.engine.driver.session import MadeChunk, Session
+from worldreel.engine.errors import InputError, RankError
 from worldreel.engine.inputs.controls import Event
 from worldreel.engine.ledger.rows import Row
+from worldreel.server.config import ServerConfig
 from worldreel.server.errors import Refusal, as_refusal
 from worldreel.server.live.connection import Connection
 from worldreel.server.live.pacing import Pacer
-from worldreel.server.schedule.scheduler import Scheduler
+from worldreel.server.schedule.admission import Admission
+from worldreel.server.schedule.metrics import Metrics
+from worldreel.server.schedule.scheduler import MAX_BLAME, Scheduler
 from worldreel.server.schedule.turns import Seat
 
 log = logging.getLogger("worldreel.live")
@@ -24,17 +27,27 @@ WATCHED_ROWS = 256
 
 
 class LiveStream:
-    def __init__(self, scheduler: Scheduler, session: Session, pacer: Pacer, resumable: bool) -> None:
-        self.scheduler, self.session, self.pacer, self.resumable = scheduler, session, pacer, resumable
-        scheduler.admission.check_room()
-        session.id += scheduler.config.id_suffix
-        self.seat = Seat(scheduler.admission.enter("stream"), session, lambda: pacer.due, self.end)
+    def __init__(
+        self,
+        config: ServerConfig,
+        admission: Admission,
+        scheduler: Scheduler,
+        metrics: Metrics,
+        session: Session,
+        pacer: Pacer,
+        resumable: bool,
+    ) -> None:
+        self.config, self.admission, self.scheduler, self.metrics = config, admission, scheduler, metrics
+        self.session, self.pacer, self.resumable = session, pacer, resumable
+        admission.check_room()
+        session.id += config.id_suffix
+        self.seat = Seat(admission.enter("stream"), session, lambda: pacer.due)
         self.viewer: Connection | None = None
         self.ended = False  # no more chunks will be made
         self.error: Refusal | None = None
         self.waited_s = 0.0  # for the viewer, before the latest chunk
         self.next_index = 0  # of the chunk that the viewer gets next
-        self._chunks: deque[Chunk] = deque()
+        self._chunks: deque[MadeChunk] = deque()
         self._undisplayed: deque[Row] = deque(maxlen=WATCHED_ROWS)
         self._changed = asyncio.Event()
         self._task = asyncio.create_task(self._generate())
@@ -63,9 +76,9 @@ class LiveStream:
         whole = bool(self._chunks) and self._chunks[-1].row.chunk + 1 == self.session.chunks
         self.ended, self.error = True, None if error is None or whole else as_refusal(error)
         self._task.cancel()
-        self.scheduler.admission.leave(self.seat.place)
+        self.admission.leave(self.seat.place)
         outcome = "failed" if self.error and self.error.status >= 500 else "completed" if whole else "cancelled"
-        self.scheduler.metrics.requests.labels("stream", outcome).inc()
+        self.metrics.requests.labels("stream", outcome).inc()
         log.info("%s %s%s", self.session.id, outcome, f": {self.error}" if self.error else "")
         self._notify()
 
@@ -75,8 +88,8 @@ class LiveStream:
         self._chunks.clear()
 
     def push(self, event: Event) -> None:
-        if event.move is not None and not self.scheduler.spec.dit.camera:
-            raise InputError(f"{self.scheduler.spec.name} has no camera control", "camera")
+        if event.move is not None and (run := self.scheduler.run) and not run.spec.dit.camera:
+            raise InputError(f"{run.spec.name} has no camera control", "camera")
         self.session.controls.push(event)
         self.pacer.active_at = time.monotonic()
 
@@ -98,11 +111,11 @@ class LiveStream:
             row.displayed_s = shown_at(self._undisplayed.popleft().first_frame, row)
             for event in row.events:
                 latency_s = shown_at(event["first_frame"], row) - event["received_s"]
-                self.scheduler.metrics.key_to_frame.labels("displayed").observe(latency_s)
+                self.metrics.key_to_frame.labels("displayed").observe(latency_s)
             self.scheduler.update(row)
         self._notify()
 
-    async def next_chunk(self) -> Chunk | None:
+    async def next_chunk(self) -> MadeChunk | None:
         """None once the stream has ended and everything made has been taken."""
         while not self._unsent():
             if self.ended:
@@ -110,7 +123,7 @@ class LiveStream:
             await self._changed.wait()
         return self._chunks[-self._unsent()]
 
-    def sent(self, chunk: Chunk, size: int) -> None:
+    def sent(self, chunk: MadeChunk, size: int) -> None:
         row = chunk.row
         if row.sent_s is None:
             self._undisplayed.append(row)
@@ -133,21 +146,25 @@ class LiveStream:
         limit = asyncio.timeout(None)
         try:
             await self.seat.place.granted.wait()
-            if self.scheduler.config.stream_timeout is not None:
-                limit = asyncio.timeout(self.scheduler.config.stream_timeout)
+            if self.config.stream_timeout is not None:
+                limit = asyncio.timeout(self.config.stream_timeout)
             async with limit:
                 while not self.session.finished:
                     await self._wait_for_viewer()
-                    self._add(await self.scheduler.chunk(self.seat))
+                    try:
+                        self._add(await self.scheduler.chunk(self.seat))
+                    except RankError:
+                        if self.seat.blame > MAX_BLAME:
+                            raise
             await self.seat.committed.wait()  # so that the ledger is whole when the viewer hears of the end
             self.end()
         except Exception as error:
             self.end(Refusal(408, "stream_timeout", "the stream reached its time limit") if limit.expired() else error)
 
-    def _add(self, chunk: Chunk) -> None:
+    def _add(self, chunk: MadeChunk) -> None:
         if (slack_s := self.pacer.made(len(chunk.frames))) is not None:
             chunk.row.deadline_slack_ms = 1000 * slack_s
-            self.scheduler.metrics.missed_deadlines.inc(slack_s < 0)
+            self.metrics.missed_deadlines.inc(slack_s < 0)
         self._chunks.append(chunk)
         self._notify()
 

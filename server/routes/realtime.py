@@ -4,13 +4,14 @@ import asyncio
 import secrets
 from collections import OrderedDict
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fastapi import APIRouter, WebSocket
 
 from worldreel.engine.driver.session import Session
 from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.server.errors import Refusal, as_refusal
 from worldreel.server.intake.unpack import parse_json
 from worldreel.server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
@@ -97,13 +98,13 @@ class Viewer:
                 )
             elif kind == "session.start":
                 start = Start.flattened(fields)
-                service.scheduler.admission.check_room()
+                service.admission.check_room()
                 request = await service.intake.request(start, {}, "image_reference", endless=True)
-                session = await asyncio.to_thread(Session, request, service.spec.preset.chunk_frames)
+                session = await asyncio.to_thread(Session, request)
                 pacer = Pacer(start.fps, by_clock=request.frames is None, options=start.streaming_pacing)
                 known = {name for name in start.model_fields_set - NOT_ECHOED if name in Start.model_fields}
                 details = Details(start.format, start.model_dump(include=known - {"streaming_pacing"}))
-                stream = LiveStream(service.scheduler, session, pacer, start.resumable)
+                stream = service.live_stream(session, pacer, start.resumable)
                 self.entry = service.streams.add(stream, self.connection, details)
             else:
                 raise InputError("the first message must be session.start or session.resume", "type")
@@ -116,16 +117,16 @@ class Viewer:
             try:
                 if len(message) > MAX_CONTROL_LENGTH:
                     raise Refusal(413, "too_large", f"a control message may have {MAX_CONTROL_LENGTH} characters")
-                reply = self.handle(*parse(message))
+                reply = await self.handle(*parse(message))
             except (InputError, Refusal) as error:
                 reply = error_text(as_refusal(error), fatal=False)
             if reply is not None:
                 await self.connection.send(reply)
 
-    def handle(self, kind: Any, fields: dict[str, Any]) -> str | None:
+    async def handle(self, kind: Any, fields: dict[str, Any]) -> str | None:
         match kind:
             case "session.interaction":
-                return self.interact(fields)
+                return await self.interact(fields)
             case "session.ping":
                 return text("session.pong", clock_s=self.stream.session.clock())
             case "session.playback":
@@ -137,7 +138,7 @@ class Viewer:
                 raise InputError("must be session.interaction, .playback, .ping or .stop once a stream runs", "type")
         return None
 
-    def interact(self, fields: dict[str, Any]) -> str:
+    async def interact(self, fields: dict[str, Any]) -> str:
         session, seen = self.stream.session, self.details.event_ids
         given = fields["interaction"].get("event_id") if isinstance(fields.get("interaction"), dict) else None
         event_id = given[:200] if isinstance(given, str) else f"event_{secrets.token_hex(8)}"
@@ -146,7 +147,11 @@ class Viewer:
             if event_id in seen:
                 conflict = Refusal(409, "event_id_conflict", "event_id: was already used in this stream", "event_id")
                 return error_text(conflict, fatal=False, event_id=event_id)
-            self.stream.push(interaction.to_event(event_id, session.clock(), session.chunk_frames))
+            event = interaction.to_event(event_id, session.clock(), session.chunk_frames)
+            if (words := interaction.event.prompt) is not None:
+                prompt = await asyncio.to_thread(read_prompt, self.service.spec, words, "event.prompt")
+                event = replace(event, prompt=prompt)
+            self.stream.push(event)
         except InputError as error:
             return error_text(
                 Refusal(400, "interaction_failed", str(error), error.field), fatal=False, event_id=event_id
@@ -177,7 +182,7 @@ class Viewer:
 
     async def wait_in_queue(self) -> None:
         stream, told, told_s = self.stream, None, 0.0
-        while position := self.service.scheduler.admission.position(stream.seat.place):
+        while position := self.service.admission.position(stream.seat.place):
             if position != told or stream.session.clock() - told_s > QUEUE_REMINDER_S:
                 told, told_s = position, stream.session.clock()
                 await self.connection.send(text("session.queued", position=position))

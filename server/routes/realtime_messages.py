@@ -8,8 +8,8 @@ from pydantic import Field
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs import camera, controls
 from worldreel.engine.inputs.keys import held_keys
-from worldreel.engine.inputs.request import check_prompt
-from worldreel.server.intake.params import ExtraParams, Integer, Message, Number, VideoParams
+from worldreel.server.intake.message import Integer, Message, Number
+from worldreel.server.intake.params import ExtraParams, VideoParams
 from worldreel.server.live.pacing import PacingOptions
 
 Coordinate = Annotated[Number, Field(ge=-10_000, le=10_000)]
@@ -97,7 +97,6 @@ class Interaction(Message):
             event_id,
             now_s,
             move=view.move(max(1, self.transition_chunks * chunk_frames)) if view else None,
-            prompt=None if change.prompt is None else check_prompt(change.prompt, "event.prompt"),
         )
 
 

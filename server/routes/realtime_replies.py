@@ -4,9 +4,9 @@ import json
 from itertools import pairwise
 from typing import Any
 
-from worldreel.engine.driver.session import Chunk
-from worldreel.engine.ledger.report import STAGES, TOTAL
-from worldreel.engine.ledger.rows import utilisation
+from worldreel.engine.driver.session import MadeChunk
+from worldreel.engine.ledger.report import STAGES
+from worldreel.engine.ledger.rows import early_facts
 from worldreel.server.errors import Refusal
 from worldreel.server.live.stream import LiveStream
 from worldreel.server.video.live import Payload
@@ -26,8 +26,8 @@ def error_text(refusal: Refusal, fatal: bool, **fields: Any) -> str:
 
 
 def start_text(stream: LiveStream, token: str, **fields: Any) -> str:
-    request, scheduler = stream.session.request, stream.scheduler
-    resuming = {"resume_token": token, "resume_window_s": scheduler.config.resume_window}
+    request = stream.session.request
+    resuming = {"resume_token": token, "resume_window_s": stream.config.resume_window}
     return text(
         "video.start",
         session_id=stream.session.id,
@@ -36,7 +36,7 @@ def start_text(stream: LiveStream, token: str, **fields: Any) -> str:
         fps=stream.pacer.fps,
         num_frames=request.frames,
         seed=request.seed,
-        kv_window=scheduler.spec.preset.window * request.size.tokens,
+        kv_window=request.preset.window * request.size.tokens,
         extensions=EXTENSIONS,
         warnings=request.warnings,
         first_chunk_index=stream.next_index,
@@ -45,7 +45,7 @@ def start_text(stream: LiveStream, token: str, **fields: Any) -> str:
     )
 
 
-def metadata_text(stream: LiveStream, chunk: Chunk, payload: Payload, transport_index: int) -> str:
+def metadata_text(stream: LiveStream, chunk: MadeChunk, payload: Payload, transport_index: int) -> str:
     return text(
         "video.chunk_metadata",
         kind="media",
@@ -62,21 +62,14 @@ def metadata_text(stream: LiveStream, chunk: Chunk, payload: Payload, transport_
     )
 
 
-def _ledger(stream: LiveStream, chunk: Chunk) -> dict[str, Any]:
+def _ledger(stream: LiveStream, chunk: MadeChunk) -> dict[str, Any]:
     row, run = chunk.row, stream.scheduler.run
     assert run is not None
     ledger = {name: getattr(row, name) for name in (*ROW_FIELDS, *STAGES, "events")}
-    # Frames leave before their own commit, so the one reported is the one that they waited for.
-    ledger["cache_write_ms"] = chunk.earlier_cache_write_ms
-    ledger["mfu"] = utilisation(row, run, chunk.earlier_cache_write_ms)
-    ledger["flops"] = {
-        count: {stage: flops[TOTAL] for stage, flops in getattr(row, count).items()}
-        for count in ("nominal", "executed")
-    }
-    return ledger
+    return ledger | early_facts(row, run, chunk.earlier_cache_write_ms)
 
 
-def _pacing(stream: LiveStream, chunk: Chunk) -> dict[str, Any]:
+def _pacing(stream: LiveStream, chunk: MadeChunk) -> dict[str, Any]:
     pacer, moves = stream.pacer, [(event, frame) for event, frame in chunk.sample.started if event.move]
     return {
         "pacing": {

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from fastapi import APIRouter, WebSocket
 
-from worldreel.engine.driver.session import Chunk, Session
+from worldreel.engine.driver.session import MadeChunk, Session
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.camera import Rig
 from worldreel.engine.inputs.controls import Event, Move, key_script
-from worldreel.engine.inputs.request import check_prompt
+from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.server.errors import Refusal, as_refusal
 from worldreel.server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
 from worldreel.server.live.pacing import Pacer
@@ -77,15 +77,15 @@ class Adapter:
 
     async def start(self, init: wire.Init) -> None:
         service, params = self.service, init.for_model(self.service.spec)
-        service.scheduler.admission.check_room()
+        service.admission.check_room()
         files = {"first_frame": init.first_frame} if isinstance(init.first_frame, bytes) else {}
         request = await service.intake.request(params, files, "first_frame", endless=True)
         if init.condition_inputs.camera_actions:  # which do not set the length in this protocol
             request = replace(request, frames=params.num_frames)
-        session = await asyncio.to_thread(Session, request, service.spec.preset.chunk_frames)
+        session = await asyncio.to_thread(Session, request)
         self.batches = wire.Batches(init, request.size)
         pacer = Pacer(init.fps, by_clock=init.realtime_output_pacing or request.frames is None, options=None)
-        self.stream = LiveStream(service.scheduler, session, pacer, resumable=False)
+        self.stream = service.live_stream(session, pacer, resumable=False)
 
     async def listen(self) -> None:
         while True:
@@ -93,17 +93,17 @@ class Adapter:
             try:
                 if len(message) > MAX_CONTROL_LENGTH:
                     raise InputError(f"an event may have {MAX_CONTROL_LENGTH} bytes")
-                self.handle(wire.EventMessage.checked(wire.parse(message, "event")))
+                await self.handle(wire.EventMessage.checked(wire.parse(message, "event")))
             except InputError as error:
                 await self.connection.send(wire.error_message(as_refusal(error)))
 
-    def handle(self, message: wire.EventMessage) -> None:
+    async def handle(self, message: wire.EventMessage) -> None:
         inputs, session = message.inputs(), self.stream.session
         event = Event("" if message.event_id is None else str(message.event_id), session.clock())
         if "prompt" in inputs:
             if not isinstance(inputs["prompt"], str):
                 raise InputError("must be a string", "prompt")
-            event = replace(event, prompt=check_prompt(inputs["prompt"]))
+            event = replace(event, prompt=await asyncio.to_thread(read_prompt, self.service.spec, inputs["prompt"]))
         if "camera_actions" in inputs:
             event = replace(event, move=self.move(inputs["camera_actions"]))
         wait = event.prompt is not None and not session.made  # chunk 0 always has the prompt of `init`
@@ -147,7 +147,7 @@ class Adapter:
         if stream.error is not None:
             raise stream.error
 
-    async def send(self, chunk: Chunk) -> None:
+    async def send(self, chunk: MadeChunk) -> None:
         session, row, waited_s = self.stream.session, chunk.row, self.stream.waited_s
         names = {"request_id": f"{session.id}_{row.chunk}", "chunk_index": row.chunk}
         event = {} if self.applied is None else {"event_id": int(self.applied.id)}

@@ -13,12 +13,13 @@ from PIL import Image
 from pydantic import Field
 
 from worldreel.engine.checkpoints.spec import ModelSpec
-from worldreel.engine.driver.session import Chunk
+from worldreel.engine.driver.session import MadeChunk
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.keys import KEYS
 from worldreel.engine.shapes import Size, video_frames
 from worldreel.server.errors import Refusal
-from worldreel.server.intake.params import Integer, Message, VideoParams
+from worldreel.server.intake.message import Integer, Message
+from worldreel.server.intake.params import VideoParams
 from worldreel.server.intake.unpack import parse_msgpack
 from worldreel.server.video.frames import POOL
 from worldreel.server.video.live import Payload, make_encoder
@@ -70,19 +71,15 @@ class Init(VideoParams):
 
     def for_model(self, spec: ModelSpec) -> Self:
         """A copy whose common fields mean what they mean on every other route."""
-        for name, flag, in_force in (
-            ("realtime_causal_sink_size", "--sink", spec.preset.sink),
-            ("realtime_causal_kv_cache_num_frames", "--window", spec.preset.window),
-        ):
-            if (value := getattr(self, name)) not in (None, in_force):
-                raise InputError(f"is {in_force} on this server; send that, or start it with {flag} {value}", name)
         for name in ("enable_frame_interpolation", "enable_upscaling"):
             if getattr(self, name):
                 raise InputError("is not supported; turn it off", name)
         if unknown := self.condition_inputs.unknown():
             raise InputError("is not supported", f"condition_inputs.{unknown[0]}")
-        frames = self.max_chunks and video_frames(self.max_chunks * spec.preset.chunk_frames)
+        frames = self.max_chunks and video_frames(self.max_chunks * (self.chunk_frames or spec.preset.chunk_frames))
         changes: dict[str, Any] = {"num_frames": frames, "seconds": None, "output_compression": None}
+        own = {"sink": self.realtime_causal_sink_size, "window": self.realtime_causal_kv_cache_num_frames}
+        changes |= {name: value for name, value in own.items() if value is not None}
         if (self.size, self.width, self.height) == (None, None, None):
             changes["size"] = "832x480"
         if script := self.condition_inputs.camera_actions:
@@ -188,7 +185,7 @@ def error_message(refusal: Refusal) -> bytes:
     return pack("error", content=str(refusal)[:2000].encode(errors="replace").decode())
 
 
-def stage_times(chunk: Chunk, waited_s: float, write_s: float) -> dict[str, int]:
+def stage_times(chunk: MadeChunk, waited_s: float, write_s: float) -> dict[str, int]:
     """The ledger's row under the names of `chunk_stats`. A header and its payload are one write here."""
     row = chunk.row
     stages = {

@@ -23,11 +23,11 @@ async def health(request: Request) -> dict[str, Any]:
 
 @router.api_route("/ready", methods=["GET", "HEAD"])
 async def ready(request: Request) -> Response:
-    scheduler = service_of(request).scheduler
-    if scheduler.ready:
+    service = service_of(request)
+    if service.scheduler.ready:
         return JSONResponse({"ready": True})
     # A fault's own words stay in the log, since this route needs no key.
-    reason = "draining" if scheduler.admission.draining else "restarting" if scheduler.run else "loading"
+    reason = "draining" if service.admission.draining else "restarting" if service.scheduler.run else "loading"
     return JSONResponse({"ready": False, "reason": reason}, 503)
 
 
@@ -67,7 +67,7 @@ async def ticket(request: Request) -> dict[str, Any]:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(generate_latest(service_of(request).scheduler.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(service_of(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 # These two read the disk, so they are plain functions, which run on a worker thread.

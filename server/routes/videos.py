@@ -38,7 +38,7 @@ def find(request: Request, video_id: str) -> tuple[Job, Clips]:
 
 async def submit(request: Request, keep: bool) -> tuple[Job, Clips]:
     service = service_of(request)
-    service.scheduler.admission.check_room()  # before the upload is read
+    service.admission.check_room()  # before the upload is read
     with service.intake.arrival():
         fields, files = await read_body(request)
         params = VideoParams.checked(fields)

@@ -33,9 +33,9 @@ class Admission:
         if len(self.running) + len(self.waiting) >= (self.slots or 1) + self.max_queue:
             raise Refusal(429, "queue_full", f"every slot is in use and the queue of {self.max_queue} is full")
 
-    def enter(self, kind: Kind) -> Place:
+    def enter(self, kind: Kind, ahead: bool = False) -> Place:
         place = Place(kind)
-        self.waiting.append(place)
+        self.waiting.insert(0 if ahead else len(self.waiting), place)
         self._grant()
         return place
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from worldreel.engine.driver.session import Chunk, Session
+from worldreel.engine.driver.session import MadeChunk, Part, Session
 from worldreel.server.schedule.admission import Place
 
 # Live streams can use all the time there is. This is the share that still goes to clips, so that each one ends.
@@ -19,15 +19,18 @@ class Seat:
     session: Session
     due: Callable[[], float] | None = None  # when a live viewer runs out of frames, in `time.monotonic`
     on_fault: Callable[[Exception], None] = lambda error: None
+    on_part: Callable[[Part], None] = lambda part: None  # each latent frame, before its chunk
     cost_s: float = 0.0  # of its latest chunk
     asked_at: float = 0.0
-    turn: asyncio.Future[Chunk] | None = None
+    turn: asyncio.Future[MadeChunk | None] | None = None
     committed: asyncio.Event = field(default_factory=asyncio.Event)  # its latest chunk's row is complete
-    fault: Exception | None = None
+    fault: Exception | None = None  # the ranks were lost, and its owner has not been told yet
+    blame: float = 0.0  # rises with each fault in its own turn, and fades as it makes chunks
+    needs_text: bool = False
 
     @property
     def asking(self) -> bool:
-        return self.turn is not None and not self.turn.done()
+        return self.turn is not None and not self.turn.done() and not self.needs_text
 
 
 def choose(seats: Collection[Seat], now: float, last_clip_at: float) -> Seat | None:

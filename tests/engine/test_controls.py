@@ -32,7 +32,7 @@ def request(**fields):
 
 
 def test_entry_0_moves_nothing_and_the_camera_is_still_after_a_script():
-    stream = Controls("p", request(keys=list("dwas"), size="16x16").script(3), 3)
+    stream = Controls("p", request(keys=list("dwas"), size="16x16").script(), 3)
     assert [heading(stream.sample(0)) for _ in range(3)] == ["-wa", "s--", "---"]
 
 
@@ -101,7 +101,7 @@ def test_a_turn_on_the_spot_stays_on_the_spot():
 def test_few_poses_are_spread_over_the_clip():
     poses = [camera.rigid(np.eye(3), np.array([0, 0, z])) for z in (0, 1)]
     spread = request(size="16x16", frames=21, trajectory=make_trajectory(poses, [500, 500, 416, 240]))
-    stream = Controls("p", spread.script(3), 3)
+    stream = Controls("p", spread.script(), 3)
     assert [heading(stream.sample(0)) for _ in range(2)] == ["-ww", "www"]
     assert spread.warnings == ("the 2 poses are spread over 21 frames",)
 

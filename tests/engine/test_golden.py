@@ -9,6 +9,7 @@ import torch
 from tests.harness import GOLDEN
 from tests.in_process import Case, Rollout, error, levels
 from worldreel.engine.inputs.camera import Rig
+from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.inputs.trajectory import load_trajectory
 from worldreel.engine.kernels import Kernels
 from worldreel.engine.models.dit import Dit, to_patches
@@ -36,15 +37,19 @@ def test_rollout(name, fold_text):
 
 def test_text():
     case = Case("keys")
-    prompts = case.runtime().prompts
+    runtime = case.runtime()
+
+    def tokenize(text):
+        return list(read_prompt(runtime.spec, text).ids)
+
     for prompt, ids, rows in zip(
         case.settings["prompts"], case.tensors["token_ids"], case.tensors["text"], strict=True
     ):
-        ours = prompts.tokenizer(prompt)
+        ours = tokenize(prompt)
         assert ours == ids[ids != 0].tolist()
-        assert error(prompts.umt5(ours), rows[: len(ours)]) < 1e-4
-    assert prompts.tokenizer("the &amp;lt;\u00a0\n lake") == prompts.tokenizer("the < lake")
-    long = prompts.tokenizer("the lake " * 600)
+        assert error(runtime.prompts.encode(ours), rows[: len(ours)]) < 1e-4
+    assert tokenize("the &amp;lt;\u00a0\n lake") == tokenize("the < lake")
+    long = tokenize("the lake " * 600)
     assert (len(long), long[-1]) == (512, 1)
 
 
@@ -54,15 +59,16 @@ def test_positions_keep_counting_past_frame_1023():
     golden, runtime = {name: torch.from_numpy(value) for name, value in case.tensors.items()}, case.runtime()
     rollout = Rollout(runtime, trajectory=load_trajectory(GOLDEN / "path"))
     stream = rollout.stream
-    runtime.prompts.apply(stream, case.settings["prompts"][0])
+    stream.new_text = runtime.prompts.encode(read_prompt(runtime.spec, case.settings["prompts"][0]).ids)
+    runtime.prompts.apply(stream)
     for chunk in range(343):
         c, last = chunk % 11, chunk == 342
         rollout.motions = golden["relative_poses"][3 * c : 3 * c + 3]
         camera, _ = runtime.camera.update(stream, [tuple(motion.flatten().tolist()) for motion in rollout.motions])
         stream.condition.copy_(to_patches(golden["condition"][c]))
         latent = to_patches(golden["noise"][c, 0] if last else golden["latents"][c]).flatten(0, 1)
-        flow = runtime.forward(stream, latent, 0 if last else COMMIT, stream.inputs.rope, stream.inputs.slots, camera)
-        stream.advance()
+        flow = runtime.forward(stream, latent, 0 if last else COMMIT, *stream.positions, camera)
+        stream.go_to(chunk + 1)
     assert error(rollout.unpatch(flow), golden["far_flow"]) < 1e-4
 
 

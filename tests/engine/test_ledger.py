@@ -19,7 +19,7 @@ from worldreel.engine.ledger.memory import plan_memory
 from worldreel.engine.ledger.report import steady_report
 from worldreel.engine.ledger.rows import Run, complete_row, start_row
 from worldreel.engine.ledger.store import FILE, Ledger
-from worldreel.engine.link.messages import Decoded, Done, Ready, Work
+from worldreel.engine.link.messages import Done, Ready, Work
 from worldreel.engine.shapes import Size
 
 REFERENCE = json.loads((GOLDEN / "reference-ledger.json").read_text())
@@ -66,7 +66,7 @@ def reference_row(run, chunk=12):
     """A row with the reference system's times."""
     times = {"conditioning": 0, "denoise": REFERENCE["dit"]["wall_ms"] - 100, "decode": REFERENCE["vae"]["decode_ms"]}
     work = Work(camera_frames=3, encoded_frames=0, text_rows=512, new_prompt=False)
-    row = start_row(run, "session", chunk, FULL, Decoded(frames=12, finite=True, times=times, work=work))
+    row = start_row(run, "session", chunk, FULL, run.spec.preset, work, times)
     complete_row(row, run, [Done(times=times | {"cache_write": 100})] * 4)
     row.delivery_interval_ms = REFERENCE["end_to_end"]["delivery_interval_ms"]
     return row
@@ -88,8 +88,8 @@ def test_the_references_times_give_the_references_report():
 
 
 def test_each_mfu_has_a_known_peak_or_is_null():
-    assert reference_row(run_on("NVIDIA H100 PCIe")).mfu["dit"]["nominal"] is None
-    assert reference_row(run_on("NVIDIA H100 PCIe", peak_tflops=756)).mfu["dit"]["peak_tflops"] == 756
+    assert reference_row(run_on("NVIDIA T4")).mfu["dit"]["nominal"] is None
+    assert reference_row(run_on("NVIDIA T4", peak_tflops=756)).mfu["dit"]["peak_tflops"] == 756
     assert reference_row(run_on("NVIDIA H200", precision="fast")).mfu["dit"]["peak_tflops"] == 1979
 
 

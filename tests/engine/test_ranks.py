@@ -53,8 +53,6 @@ def test_an_engine_is_steered_and_outlives_an_abandoned_stream_and_a_dead_rank(t
             chunks.append(next(stream))
             stream.set_prompt("the old castle at night")
             switched = next(stream)
-            with pytest.raises(worldreel.GenerationError, match="still open"):
-                engine.generate(**fields)
         assert np.array_equal(np.concatenate([chunk.frames for chunk in chunks]), scripted[:21])
         assert levels(switched.frames, scripted[21:]) > 10
 

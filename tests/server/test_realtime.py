@@ -215,7 +215,7 @@ def test_an_endless_stream_ends_when_it_is_stopped(plain):
         ({"image_reference": None}, "image_reference"),
         ({"image_reference": {"image_url": IMAGE_URL[:300]}}, "image_reference"),
         ({"image_reference": {"image_url": "data:image/png,abc"}}, "image_reference"),
-        ({"sampling_params": {"num_inference_steps": 2}}, "num_inference_steps"),
+        ({"sampling_params": {"num_inference_steps": 8}}, "num_inference_steps"),
         ({"video_params": {"size": "64x64"}}, "video_params.size"),
         ({"streaming_pacing": {"mode": "clock"}}, "streaming_pacing.mode"),
         ({"type": "session.ping"}, "type"),

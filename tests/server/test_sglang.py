@@ -197,9 +197,9 @@ def test_the_queue_is_silent_and_beyond_it_is_code_1008(locked):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        (BROWSER, "realtime_causal_sink_size: is 6 on this server; send that, or start it with --sink 9"),
+        ({"realtime_causal_kv_cache_num_frames": 24}, "--window 24"),
         ({"realtime_causal_kv_cache_num_frames": 45}, "--window 45"),
-        ({"flow_shift": 3}, "--shift"),
+        ({"flow_shift": 300}, "flow_shift: "),
         ({"enable_upscaling": True}, "enable_upscaling: "),
         ({"enable_frame_interpolation": True}, "enable_frame_interpolation: "),
         ({"num_inference_steps": 8}, "num_inference_steps: "),

@@ -147,7 +147,7 @@ def test_uploaded_poses_move_the_camera_as_the_same_files_on_the_server_do(locke
         ({"seed": 2**63}, {}, "seed"),
         ({"num_inference_steps": 8}, {}, "num_inference_steps"),
         ({"guidance_scale": 5}, {}, "guidance_scale"),
-        ({"flow_shift": 3}, {}, "flow_shift"),
+        ({"flow_shift": 300}, {}, "flow_shift"),
         ({"negative_prompt": "blur"}, {}, "negative_prompt"),
         ({"n": 2}, {}, "n"),
         ({"sede": 1}, {}, "sede"),

@@ -11,14 +11,13 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from worldreel.arguments import action_list, image_array
+from worldreel.arguments import Shot, to_request
 from worldreel.commands.options import SERVING_ONLY, with_options
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.driver.local import LocalEngine
 from worldreel.engine.driver.session import Session
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.request import DEFAULT_FPS, MAX_FPS, Request, make_request
-from worldreel.engine.inputs.trajectory import load_trajectory
+from worldreel.engine.inputs.request import DEFAULT_FPS, MAX_FPS, Request
 
 log = logging.getLogger("worldreel")
 
@@ -69,20 +68,9 @@ def generate(
     as_video = out.suffix.lower() == ".mp4"
     if fps is not None and not as_video:
         raise InputError("a .npy file has no frame rate", "fps")
-    picture = None if image is None else image_array(image)
-    keys, path = action_list(actions), None if trajectory is None else load_trajectory(trajectory.expanduser())
+    shot = Shot(size=size, frames=frames, seed=seed, actions=actions, trajectory=trajectory)
     with closing(LocalEngine(config)) as engine:
-        request = make_request(
-            engine.spec,
-            engine.largest,
-            prompt=prompt,
-            image=picture,
-            size=size,
-            frames=frames,
-            seed=seed,
-            keys=keys,
-            trajectory=path,
-        )
+        request = to_request(engine.spec, engine.largest, prompt, image, shot, endless=False)
         for warning in request.warnings:
             log.warning("%s", warning)
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +79,7 @@ def generate(
 
         with Mp4Writer(out, *request.size, fps or DEFAULT_FPS) if as_video else NpyWriter(out, request) as writer:
             engine.start()
-            session = Session(request, engine.spec.preset.chunk_frames)
+            session = Session(request)
             for chunk in track(engine.stream(session), "Generating", session.chunks, console=Console(stderr=True)):
                 started = session.clock()
                 writer.write(chunk.frames)

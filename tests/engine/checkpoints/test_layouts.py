@@ -19,9 +19,11 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.group import Group
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.camera import scaled_intrinsics
+from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.kernels import Kernels
-from worldreel.engine.link.messages import Open, Step
+from worldreel.engine.link.messages import Open
 from worldreel.engine.models.dit import Dit, from_patches
+from worldreel.engine.ranks.direct import run_chunk
 from worldreel.engine.ranks.load import check, load_dit, load_umt5, load_vae
 from worldreel.engine.ranks.runtime import Runtime
 from worldreel.engine.shapes import DIT_SHAPES, UMT5_XXL, Size, VaeShape
@@ -97,11 +99,13 @@ def roll_out(spec, case, chunks):
     intrinsics = scaled_intrinsics(np.load(GOLDEN / case / "intrinsics.npy")[0], Size(96, 64))
     image = torch.from_numpy(np.load(GOLDEN / "path/tensors.npz")["image"]) if spec.dit.takes_image else None
     runtime, frames = load(spec), spec.preset.chunk_frames
-    runtime.open(Open(slot=0, size=Size(96, 64), seed=settings["seed"], intrinsics=intrinsics), image)
+    runtime.open(
+        Open(slot=0, size=Size(96, 64), seed=settings["seed"], intrinsics=intrinsics, preset=spec.preset), image
+    )
     results = []
     for chunk, motions in enumerate(tensors["relative_poses"][: chunks * frames].reshape(chunks, frames, 16).tolist()):
-        step = Step(slot=0, motions=motions, prompt=None if chunk else settings["prompts"][0])
-        (_, pixels), _ = runtime.run_chunk(step)
+        prompt = None if chunk else read_prompt(spec, settings["prompts"][0]).ids
+        pixels = torch.from_numpy(run_chunk(runtime, 0, [*map(tuple, motions)], prompt).frames)
         clean = runtime.workspace.get("clean", (frames * 24, 64))
         results.append((from_patches(clean.view(frames, 24, 64), 4).clone(), pixels))
     return results, tensors

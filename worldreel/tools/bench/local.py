@@ -29,9 +29,8 @@ class LocalBench:
         request = make_request(
             spec, engine.largest, prompt=workload.PROMPT, image=image, size=size, seed=seed, endless=True
         )
-        self.ranks, self.run = engine.start()
-        self.session = Session(request, spec.preset.chunk_frames)
-        self.session.open(self.ranks, slot=0)
+        driver = engine.start()
+        self.ranks, self.run, self.session = driver.ranks, driver.run, Session(request)
 
     def warm_up(self, held: bool) -> Rows:
         """Up to the first steady chunk. The first row also holds what came before it."""
@@ -60,12 +59,9 @@ class LocalBench:
         if self.engine.spec.dit.camera:
             entries = [workload.keys(session.made * frames + frame, held) for frame in range(frames)]
             session.controls.push(Event("", session.clock(), key_script(entries)))
-        chunk = session.make_chunk(self.ranks, self.run, session.controls.sample(session.clock()))
-        chunk.check()  # a GPU runs faster on NaN
+        chunk = self.engine.next_chunk(session)
         started = session.clock()
         self.encode(chunk.frames)  # while the ranks commit
         chunk.row.encode_ms = 1000 * (session.clock() - started)
-        session.delivered(chunk.row)
-        session.finish_chunk(self.ranks, self.run, chunk)
-        self.engine.ledger.put(chunk.row)
+        self.engine.finish()
         return vars(chunk.row)

@@ -47,11 +47,11 @@ def read_trace(file: Path) -> list[dict[str, Any] | None]:
 
     chunks: list[dict[str, Any]] = []
     for index, stage_range in enumerate(ranges):
-        stage = stage_range["name"].removeprefix(PREFIX)
+        stage = stage_range["name"].removeprefix(PREFIX).split()[0]  # each latent frame's decode has its number
         if stage == FIRST_STAGE:
             chunks.append({"busy_ms": {}, "host_waits": 0, "kernels_ms": Counter()})
         work = [event for call in calls[index] for event in launched.pop(call["args"].get("correlation"), ())]
-        chunks[-1]["busy_ms"][stage] = busy_ms(work)
+        chunks[-1]["busy_ms"][stage] = chunks[-1]["busy_ms"].get(stage, 0) + busy_ms(work)
         chunks[-1]["host_waits"] += sum(call["name"] in WAITS for call in calls[index])
         for event in work:
             chunks[-1]["kernels_ms"][f"{stage}: {event['name'][:100]}"] += event["dur"] / 1000
