@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from rehearsal.allocator import Pool
 from rehearsal.gpu import Gpu
@@ -68,9 +70,19 @@ def pretend_cuda(gpu: Gpu, cards: int) -> None:
         def replay(self) -> None:
             gpu.tape += self.tape
 
-    def graph_pool_handle() -> Pool:
-        gpu.graph_pools.append(Pool())
-        return gpu.graph_pools[-1]
+    def new_pool(*args: Any) -> Pool:
+        gpu.other_pools.append(Pool())
+        return gpu.other_pools[-1]
+
+    class Lane:
+        def __init__(self, *args: Any) -> None:
+            self.pool = new_pool()
+
+    @contextmanager
+    def use(lane: Lane | None) -> Iterator[None]:
+        outer, gpu.pool = gpu.pool, lane.pool if lane else gpu.pool
+        yield
+        gpu.pool = outer
 
     @contextmanager
     def record(graph: Graph, pool: Pool, **options: Any) -> Iterator[None]:
@@ -95,12 +107,15 @@ def pretend_cuda(gpu: Gpu, cards: int) -> None:
         empty_cache=gpu.main_pool.empty_cache,
         Event=returning(event),
         CUDAGraph=Graph,
-        graph_pool_handle=graph_pool_handle,
+        graph_pool_handle=new_pool,
+        Stream=Lane,
+        stream=use,
         graph=record,
     )
     replace(torch, Generator=HostGenerator)
     replace(torch.utils, swap_tensors=swap_tensors)
     replace(Tensor, pin_memory=lambda tensor: tensor)
+    replace(FakeTensor, numpy=lambda tensor: np.zeros(tensor.shape, str(tensor.dtype).removeprefix("torch.")))
     replace(F, scaled_dot_product_attention=fused_attention)
 
 
@@ -124,6 +139,7 @@ def pretend_peers(gpu: Gpu, ranks: int) -> None:
 
     replace(
         dist,
+        FileStore=returning(SimpleNamespace(set=returning(None), wait=returning(None))),
         init_process_group=returning(None),
         all_to_all_single=all_to_all_single,
         broadcast=lambda tensor, src, async_op=False: send("broadcast", tensor.nbytes, async_op),

@@ -22,8 +22,8 @@ class Gpu(FakeTensorMode):
         super().__init__(allow_non_fake_inputs=True)
         self.card = card
         self.tape: list[Entry] = []
-        self.pool = self.main_pool = Pool()  # a graph that is being recorded has another
-        self.graph_pools: list[Pool] = []
+        self.pool = self.main_pool = Pool()  # graphs and side streams have their own
+        self.other_pools: list[Pool] = []
         self.peak = 0
         self._held: dict[int, tuple[Pool, Block]] = {}
         self._journal: list[tuple[int, int | None]] = []  # each allocation's name, with its size or None once freed
@@ -36,12 +36,12 @@ class Gpu(FakeTensorMode):
     @property
     def needed(self) -> int:
         """What the allocator could not give back to the driver now."""
-        return self.main_pool.reserved - self.main_pool.idle + sum(pool.reserved for pool in self.graph_pools)
+        return self.main_pool.reserved - self.main_pool.idle + sum(pool.reserved for pool in self.other_pools)
 
     def dispatch(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "profiler" and isinstance(args[0], str) and args[0].startswith("worldreel."):
-            self.tape.append(Stage(args[0].removeprefix("worldreel.")))
+            self.tape.append(Stage(args[0].removeprefix("worldreel.").split()[0]))
         if self._inside or func.namespace in ("prim", "profiler"):
             return super().dispatch(func, types, args, kwargs)
         if func is aten._local_scalar_dense.default:  # so that checks pass: all is finite, and every error is 0

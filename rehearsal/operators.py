@@ -45,7 +45,8 @@ def launches(operator: Any, args: tuple, kwargs: dict[str, Any], result: Any) ->
         return [Launch(name, "linear", traffic, flops, NUMBER_TYPES[x.dtype], x.shape[-2])]
     if name == "convolution":
         x, weight, *bias = inputs
-        flops = 2 * result.numel() * math.prod(weight.shape[1:])
+        transposed = args[6]
+        flops = 2 * (x if transposed else result).numel() * math.prod(weight.shape[1:])
         added = [Launch("convolution bias", "pass", 2 * result.nbytes) for _ in bias]  # torch does it, after cuDNN
         return [Launch(name, "conv", traffic, flops, NUMBER_TYPES[x.dtype]), *added]
     if "attention" in name or "flash_attn" in name:

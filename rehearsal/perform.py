@@ -15,13 +15,15 @@ from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.inputs.camera import Rig, default_intrinsics
+from worldreel.engine.inputs.prompt import END_OF_TEXT
 from worldreel.engine.ledger.peaks import CARDS
-from worldreel.engine.link.messages import Load, Open, Ready, Step
+from worldreel.engine.link.messages import Load, Open, Ready
 from worldreel.engine.ranks import startup
+from worldreel.engine.ranks.direct import run_chunk
 from worldreel.engine.ranks.forward import COMMIT, Forward
 from worldreel.engine.ranks.runtime import Runtime
-from worldreel.engine.ranks.stream import Stream
-from worldreel.engine.shapes import UMT5_XXL, Size
+from worldreel.engine.ranks.stream import StreamState
+from worldreel.engine.shapes import TEXT_ROWS, UMT5_XXL, Size
 
 PHOTOGRAPHS = Size(832, 464), Size(720, 544), Size(768, 512)  # what 16:9, 4:3 and 3:2 get
 
@@ -39,24 +41,24 @@ class Performance:
     held_keys: list[Entry]  # and one that repeats them
 
 
-def forward_key(forward: Forward, stream: Stream, latent: torch.Tensor, step: int, *rest: object) -> tuple:
+def forward_key(forward: Forward, stream: StreamState, latent: torch.Tensor, step: int, *rest: object) -> tuple:
     """Forwards that differ only in their slot or noise level launch the same."""
-    return stream.size, forward.preset.visible_frames(stream.chunk), step == COMMIT
+    return stream.size, stream.preset.visible_frames(stream.chunk), step == COMMIT
 
 
-def make_chunk(runtime: Runtime, gpu: Gpu, turn: float, prompt: str | None = None) -> list[Entry]:
+def make_chunk(runtime: Runtime, gpu: Gpu, turn: float, prompt: list[int] | None = None) -> list[Entry]:
     """Each `turn` gives moves of its own, which differ from frame to frame."""
     gpu.tape = []
     motions = [tuple((Rig().press("w") + turn + frame).flat) for frame in range(runtime.spec.preset.chunk_frames)]
-    list(runtime.run_chunk(Step(slot=0, motions=motions, prompt=prompt)))
+    run_chunk(runtime, 0, motions, prompt)
     return gpu.tape
 
 
 def start_stream(runtime: Runtime, gpu: Gpu, size: Size, chunks: int) -> None:
-    opened = Open(slot=0, size=size, seed=0, intrinsics=default_intrinsics(size))
+    opened = Open(slot=0, size=size, seed=0, intrinsics=default_intrinsics(size), preset=runtime.spec.preset)
     runtime.open(opened, torch.zeros(3, size.height, size.width))
     for chunk in range(chunks):
-        make_chunk(runtime, gpu, 0, None if chunk else "a lake")
+        make_chunk(runtime, gpu, 0, None if chunk else [END_OF_TEXT] * TEXT_ROWS)
 
 
 def perform(case: Case, layers: int | None, folder: Path) -> Performance:
