@@ -17,6 +17,8 @@ from worldreel.engine.link.messages import Failed, Hello, Pulse
 from worldreel.engine.link.process import SECRET_VARIABLE
 
 PULSE_S = 0.5
+# On a GPU, waiting for another rank looks like waiting for the card.
+WAITING_IN = ("zmq", "torch.distributed", "torch.cuda", "worldreel.engine.device.group")
 
 
 class Progress:
@@ -43,7 +45,7 @@ def is_waiting() -> bool:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     if collecting:
         gc.enable()
-    return frame is not None and frame.f_globals.get("__name__", "").startswith(("torch.distributed", "zmq"))
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(WAITING_IN)
 
 
 def pulse(socket: zmq.Socket, progress: Progress) -> None:

@@ -4,12 +4,9 @@ import os
 import platform
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
 
 import psutil
 import torch
-import torch.distributed as dist
 
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.checkpoints.spec import ModelSpec
@@ -21,32 +18,12 @@ from worldreel.engine.kernels import Kernels
 from worldreel.engine.kernels.cuda import cuda_kernels
 from worldreel.engine.ledger.memory import MemoryPlan, plan_memory
 from worldreel.engine.link.messages import Load, Ready
+from worldreel.engine.ranks.joining import join_group, take_device
 from worldreel.engine.ranks.load import load_dit, load_umt5, load_vae
 from worldreel.engine.ranks.runtime import Runtime
 from worldreel.engine.ranks.warmup import warm_up
 
 MOST_DEFAULT_SLOTS = 4  # streams share the ranks' time, so more slots mostly mean slower streams
-
-
-def take_device(config: EngineConfig, local_rank: int, local_ranks: int) -> torch.device:
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
-        if local_ranks > 1 and hasattr(os, "SCHED_BATCH"):
-            # With more ranks than cores, gloo's I/O thread would preempt the thread whose lock it then spins on.
-            with suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        return torch.device("cpu")
-    shared = ":" in config.device
-    device = torch.device(config.device if shared else f"cuda:{local_rank}")
-    if (device.index if shared else local_ranks - 1) >= (found := torch.cuda.device_count()):
-        raise InputError(f"{local_ranks} ranks on {config.device} need more than the {found} GPUs here", "device")
-    if shared and local_ranks > 1:  # NCCL refuses two ranks on a card, unless each claims to be another host
-        os.environ.update(NCCL_HOSTID=f"rank{local_rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
-    torch.cuda.set_device(device)
-    torch.backends.cudnn.allow_tf32 = True
-    return device
 
 
 def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
@@ -57,23 +34,6 @@ def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
         if getattr(config, field) not in allowed:
             raise InputError("this choice needs a GPU, and the ranks are on the CPU", field)
     return Kernels()
-
-
-def join_group(load: Load, device: torch.device) -> Group:
-    rank, size = int(os.environ["RANK"]), load.config.ranks
-    if load.store is not None:
-        store: dist.Store = dist.FileStore(str(load.store), size)
-    else:  # torchrun's store outlives a group, so each group gets its own corner of it
-        store = dist.PrefixStore(
-            load.group_id, dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        )
-    cuda = device.type == "cuda"
-    # Long, because ranks load at different speeds. The supervisor is what notices a hang.
-    timeout = timedelta(hours=1)
-    dist.init_process_group(
-        "nccl" if cuda else "gloo", None, timeout, size, rank, store, device_id=device if cuda else None
-    )
-    return Group(rank, size)
 
 
 def count_slots(config: EngineConfig, plan: MemoryPlan, device: torch.device, free: int) -> int:

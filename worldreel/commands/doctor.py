@@ -17,9 +17,8 @@ def doctor(config: EngineConfig) -> None:
 
     healthy = True
     for finding in examine(config, spec):
-        print(f"{'ok' if finding.ok else 'FAIL':5}{finding.check}: {finding.detail}", flush=True)
-        if not finding.ok:
-            print(f"     {finding.advice}", flush=True)
-            healthy = False
+        lines = [f"{finding.check}: {finding.detail}", *[finding.advice] * (not finding.ok)]
+        print(f"{'ok' if finding.ok else 'FAIL':5}" + "\n".join(lines).replace("\n", "\n     "), flush=True)
+        healthy &= finding.ok
     if not healthy:
         raise typer.Exit(1)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,24 +14,18 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.graphs import cuda_recorder
 from worldreel.engine.device.group import Group
 from worldreel.engine.link.messages import Load
-from worldreel.engine.link.process import describe_exit
-from worldreel.engine.ranks.startup import join_group, take_device
+from worldreel.engine.link.process import describe_exit, end_rank, local_variables, spawn_rank
+from worldreel.engine.ranks.joining import LINK_ADVICE, join_group, take_device
 from worldreel.engine.shapes import tokens_per_rank
 from worldreel.tools.doctor import Finding
 
 PATIENCE_S = 120
-ADVICE = (
-    "Ranks meet over the loopback interface, so it must be up. On GPUs, run again with NCCL_DEBUG=INFO; "
-    "in a container, raise --shm-size; NCCL_P2P_DISABLE=1 tells whether the links between the cards are at fault."
-)
+ADVICE = f"Ranks meet over the loopback interface, so it must be up. {LINK_ADVICE}"
 
 
 def check_collectives(config: EngineConfig, spec: ModelSpec) -> Finding:
     if config.ranks == 1:
         return Finding("collectives", True, "one rank needs none; give --ranks to check more")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    variables = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    start = f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); import {__name__} as m; m.be_rank()"
     with tempfile.TemporaryDirectory(prefix="worldreel-") as folder:
         load = Load(config=config, spec=spec, store=Path(folder) / "store", group_id="doctor")
         logs = [Path(folder) / f"rank{rank}.log" for rank in range(config.ranks)]
@@ -40,15 +33,13 @@ def check_collectives(config: EngineConfig, spec: ModelSpec) -> Finding:
         try:
             for rank, log in enumerate(logs):
                 with log.open("wb") as output:
-                    command = [sys.executable, "-P", "-c", start, load.model_dump_json()]
-                    own = variables | {"RANK": str(rank)}
-                    processes.append(subprocess.Popen(command, stdout=output, stderr=output, env=own))
+                    variables = local_variables(rank, config.ranks)
+                    processes.append(spawn_rank(load.model_dump_json(), variables, __name__, output))
             while None in (codes := [process.poll() for process in processes]) and not any(codes):
                 time.sleep(0.05)
         finally:
             for process in processes:
-                process.kill()
-                process.wait()
+                end_rank(process)
         last_lines = [log.read_text(errors="replace").strip().rpartition("\n")[2] for log in logs]
     for rank, code in enumerate(codes):
         if code:
@@ -68,8 +59,8 @@ def wrong_collectives(group: Group, device: torch.device) -> list[str]:
     return [name for name, (got, wanted) in results.items() if not torch.equal(got, wanted)]
 
 
-def be_rank() -> None:
-    """Its last line of output is its result."""
+def main() -> None:
+    """One rank. Its last line of output is its result."""
     signal.alarm(PATIENCE_S)  # ends a rank that hangs, even if the doctor has gone
     load = Load.model_validate_json(sys.argv[1])
     config, spec = load.config, load.spec
