@@ -1,77 +1,61 @@
-"""Choosing the CUDA kernels. One that was asked for and cannot run is refused, never swapped."""
-
-import importlib
-import importlib.util
-from collections.abc import Callable
+"""The kernels of a GPU. One that was asked for and cannot run is refused, never swapped."""
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor, nn
 
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
 from worldreel.engine.kernels import Kernels, reference
+from worldreel.engine.kernels.attention import Candidates, attention_kernels
 from worldreel.engine.kernels.fp8 import FP8
 
-AttentionKernel = Callable[[Tensor, Tensor, Tensor], Tensor]
-FLASH_MODULES = {"flash3": ("flash_attn_interface", "fa3_fwd_interface"), "flash2": ("flash_attn",)}
+
+def feed_forward(ffn: nn.Sequential, x: Tensor) -> Tensor:
+    """cuBLASLt applies GELU, in its tanh form, as it writes the first matmul's result."""
+    weight, bias = ffn[0].get_parameter("weight"), ffn[0].get_parameter("bias")
+    return ffn[2](torch._addmm_activation(bias, x.to(weight.dtype), weight.T, use_gelu=True))
 
 
-def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return reference.attention(q, k, v)
-
-
-def flash_attention(module: str) -> AttentionKernel:
-    function = importlib.import_module(module).flash_attn_func
-
-    def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out = function(q[None], k[None], v[None])
-        return (out[0] if isinstance(out, tuple) else out)[0]  # early releases also return the log-sum-exp
-
-    return attention
-
-
-def attention_kernels(capability: tuple[int, int]) -> dict[str, Callable[[], AttentionKernel]]:
-    """What this machine can run, most preferred first. Each is imported only when it is chosen."""
-    kernels: dict[str, Callable[[], AttentionKernel]] = {}
-    for name, modules in FLASH_MODULES.items():
-        module = next(filter(importlib.util.find_spec, modules), None)
-        if module and (name != "flash3" or capability[0] == 9):
-            kernels[name] = lambda module=module: flash_attention(module)  # type: ignore[misc]
-    return kernels | {"cudnn": lambda: cudnn_attention, "sdpa": lambda: reference.attention}
-
-
-def cuda_kernels(config: EngineConfig, capability: tuple[int, int]) -> Kernels:
-    from worldreel.engine.kernels import triton_ops
-
-    fast = config.precision == "fast"
+def allowed_attention(config: EngineConfig, capability: tuple[int, int]) -> Candidates:
+    """The kernels that the options leave to choose from."""
     if capability < (8, 0):
         raise InputError("BF16 needs a GPU of compute capability 8.0 or later", "device")
-    if fast and capability < (8, 9):
-        raise InputError("`fast` uses FP8, which needs a GPU of compute capability 8.9 or later", "precision")
     available = attention_kernels(capability)
-    name = next(iter(available)) if config.attention == "auto" else config.attention
-    if name not in available:
+    if config.attention not in ("auto", *available):
         raise InputError(
-            f"{name} is not installed or does not run on this GPU; try {', '.join(available)}", "attention"
+            f"{config.attention} is not installed or does not run on this GPU; try {', '.join(available)}", "attention"
         )
-    if config.fp8_attention and name != "flash3":
+    allowed = {name: load for name, load in available.items() if config.attention in ("auto", name)}
+    if config.fp8_attention and "flash3" not in allowed:
         raise InputError("needs FlashAttention-3 on a Hopper GPU: install the `flash` extra", "fp8_attention")
-    try:
-        attention = available[name]()
-    except ImportError as error:
-        raise InputError(f"{name} is installed but does not load ({error}); try cudnn", "attention") from error
+    return {"flash3": allowed["flash3"]} if config.fp8_attention else allowed
+
+
+def cache_dtype(config: EngineConfig) -> torch.dtype:
+    return FP8 if config.fp8_attention else torch.bfloat16
+
+
+def cuda_kernels(config: EngineConfig, capability: tuple[int, int], attention_name: str = "") -> Kernels:
+    from worldreel.engine.kernels import triton_ops, vae_triton
+
+    attention_name = attention_name or next(iter(allowed_attention(config, capability)))
+    fast = config.precision == "fast"
+    fp8 = fast and capability >= (8, 9)
     return Kernels(
-        attention_name=name,
-        attention=attention,
+        attention_name=attention_name,
+        attention=allowed_attention(config, capability)[attention_name](),
+        pack_qkv=triton_ops.pack_qkv,
         store_kv=triton_ops.store_kv,
+        feed_forward=reference.feed_forward if fp8 else feed_forward,
         norm_silu=triton_ops.norm_silu,
+        vae=vae_triton.CUDA_VAE,
         dtype=torch.bfloat16,
-        cache_dtype=FP8 if config.fp8_attention else torch.bfloat16,
+        cache_dtype=cache_dtype(config),
         decoder_dtype=torch.bfloat16 if fast else torch.float32,
-        fp8_linear=fast,
+        fp8_linear=fp8,
         compile=not config.eager,
         graphs=not config.eager,
+        overlap=config.overlap,
         fold_text=False,
+        summary="This GPU has no FP8, so `fast` is a BF16 decoder beside the DiT of `exact`." * (fast and not fp8),
     )
