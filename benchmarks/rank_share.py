@@ -2,7 +2,8 @@
 
     python benchmarks/rank_share.py [--precision fast --fp8-attention]
 
-The exchanges are not run. Their time is their bytes over NVLink's rate plus a latency each, with no overlap.
+The exchanges are not run. Their time is their bytes over NVLink's rate plus a latency each. `projected_ms`
+hides none of it behind compute, and `overlapped_ms` is the most that overlap could hide.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import os
 import statistics
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -17,13 +19,14 @@ from torch import Tensor
 
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.config import DEFAULT_DATA_DIR, EngineConfig
-from worldreel.engine.device.graphs import Work, cuda_recorder
+from worldreel.engine.device.graphs import Launches, cuda_recorder
 from worldreel.engine.device.group import Group
 from worldreel.engine.inputs.camera import Rig, default_intrinsics
 from worldreel.engine.inputs.prompt import read_prompt
+from worldreel.engine.kernels.choose import choose_kernels
 from worldreel.engine.link.messages import Open
 from worldreel.engine.ranks.direct import run_chunk
-from worldreel.engine.ranks.startup import choose_kernels, load_runtime, take_device
+from worldreel.engine.ranks.startup import load_runtime, take_device
 from worldreel.engine.ranks.warmup import warm_up
 from worldreel.tools.bench import workload
 
@@ -38,14 +41,13 @@ class StandIn(Group):
         super().__init__(0, size)
         self.traffic: Counter[str] = Counter()
 
-    def exchange(self, x: Tensor) -> Tensor:
-        self.traffic.update(exchanges=1, bytes=x.nbytes * (self.size - 1) // self.size)
-        return x.contiguous()
+    def start_exchange(self, x: Tensor, overlap: bool = True) -> Callable[[], Tensor]:
+        crossing, sent = x.nbytes * (self.size - 1) // self.size, x.contiguous()
+        self.traffic.update(exchanges=1, bytes=crossing)
+        self.traffic.update(overlapped_exchanges=int(overlap), overlapped_bytes=overlap * crossing)
+        return lambda: sent
 
-    def broadcast(self, x: Tensor) -> Tensor:
-        return x  # only a new prompt is broadcast
-
-    def record(self, recorder, work: Work) -> Work:  # type: ignore[no-untyped-def]
+    def record(self, recorder, work: Launches) -> Launches:  # type: ignore[no-untyped-def]
         """A replay runs no Python, so it adds the traffic that was seen while recording."""
         before = self.traffic.copy()
         replay = recorder(work)
@@ -59,7 +61,7 @@ def project(config: EngineConfig, chunks: int) -> dict:
         os.environ.setdefault(variable, str(config.home / "cache" / folder))
     spec, size, group = find_model(config), config.largest, StandIn(config.ranks)
     device = take_device(config, 0, 1)
-    kernels = choose_kernels(config, device)
+    kernels = choose_kernels(config, spec, device)
     runtime = load_runtime(config, spec, device, group, kernels)
     if device.type == "cuda":
         recorder = cuda_recorder()
@@ -79,13 +81,17 @@ def project(config: EngineConfig, chunks: int) -> dict:
 
     steady, traffic = times[-chunks:], group.traffic
     share_ms = statistics.median(sum(chunk.values()) for chunk in steady)
-    link_ms = 1000 * (traffic["bytes"] / NVLINK_BYTES_PER_S + traffic["exchanges"] * LATENCY_S)
+    link_ms, overlapped_ms = (
+        1000 * (traffic[f"{kind}bytes"] / NVLINK_BYTES_PER_S + traffic[f"{kind}exchanges"] * LATENCY_S)
+        for kind in ("", "overlapped_")
+    )
     return {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "CPU",
         "steady_chunks_ms": steady,
         "share_ms": share_ms,
         **traffic,
         "link_ms": link_ms,
+        "overlapped_ms": overlapped_ms,
         "projected_ms": share_ms + link_ms,
         "projected_fps": 4000 * frames / (share_ms + link_ms),
     }
@@ -98,6 +104,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--precision", default="exact")
     parser.add_argument("--fp8-attention", action="store_true")
+    parser.add_argument("--no-overlap", action="store_false", dest="overlap")
     parser.add_argument("--attention", default="auto")
     parser.add_argument("--data-dir", type=Path, default=DEFAULT_DATA_DIR)
     parser.add_argument("--chunks", type=int, default=5)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-Work = Callable[[], object]
+Launches = Callable[[], object]
 
 
-def cuda_recorder() -> Callable[[Work], Work]:
+def cuda_recorder() -> Callable[[Launches], Launches]:
     pool = torch.cuda.graph_pool_handle()  # shared: graphs never overlap, and leave their results in `Buffers`
 
-    def record(work: Work) -> Work:
+    def record(work: Launches) -> Launches:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):  # NCCL's watchdog is a thread
             work()
@@ -21,8 +21,8 @@ def cuda_recorder() -> Callable[[Work], Work]:
 
 class Graphs:
     def __init__(self) -> None:
-        self.recorder: Callable[[Work], Work] | None = None
-        self._replays: dict[Hashable, Work] = {}
+        self.recorder: Callable[[Launches], Launches] | None = None
+        self._replays: dict[Hashable, Launches] = {}
 
     def __len__(self) -> int:
         return len(self._replays)
@@ -30,7 +30,7 @@ class Graphs:
     def has(self, key: Hashable) -> bool:
         return key in self._replays
 
-    def run(self, key: Hashable, work: Work) -> None:
+    def run(self, key: Hashable, work: Launches) -> None:
         """`work` may touch only weights and `Buffers`, and `key` must hold every Python value that it depends on."""
         if key in self._replays:
             self._replays[key]()

@@ -32,7 +32,7 @@ def scaled_matmul_cuda(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor
 
 
 class Fp8Linear(nn.Module):
-    """Takes a layer's shape and bias. Its weights come through `fill`."""
+    """Takes a layer's shape and bias. Inputs are [tokens, channels], and weights come through `fill`."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -44,11 +44,17 @@ class Fp8Linear(nn.Module):
     def fill(self, weight: Tensor, rows: slice = slice(None)) -> None:
         self.weight[rows], self.scale[rows] = quantise_rows(weight.to(self.weight.device))
 
-    def forward(self, x: Tensor, skip: int = 0) -> Tensor:
+    def operand(self, x: Tensor) -> tuple[Tensor, ...]:
+        return quantise_rows(x)
+
+    def multiply(self, operand: tuple[Tensor, ...], outputs: slice = slice(None)) -> Tensor:
+        """Never compile this with some of the outputs: before torch 2.14.1, Inductor loses the bias's slice."""
+        x, x_scale = operand
         matmul = scaled_matmul_cuda if x.is_cuda else scaled_matmul_reference
-        # Before torch 2.14.1, Inductor's lowering of this matmul loses a slice of the bias.
-        out = matmul(*quantise_rows(x.flatten(0, -2)), self.weight, self.scale, self.bias)
-        return out.view(*x.shape[:-1], -1)[..., skip:]
+        return matmul(x, x_scale, self.weight[outputs], self.scale[outputs], self.bias[outputs])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(self.operand(x))
 
 
 def quantise_block(block: nn.Module) -> None:

@@ -5,10 +5,13 @@ between a block's two halves. Tokens are [..., tokens, dim]. The residual stream
 the type of the matmuls.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from worldreel.engine.kernels import reference
 from worldreel.engine.models.rope import rotate
 from worldreel.engine.shapes import LATENT_CHANNELS, PATCH_VALUES, RAY_VALUES, DitShape
 
@@ -26,15 +29,22 @@ def from_patches(tokens: Tensor, rows: int) -> Tensor:
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor, eps: float) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], eps=eps) * (1 + scale) + shift
+    return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=eps), 1 + scale)
 
 
 class Linear(nn.Linear):
-    """Computes in its weights' type, on its input's device. `skip` leaves out that many leading outputs."""
+    """Computes in its weights' type, on its input's device."""
 
-    def forward(self, x: Tensor, skip: int = 0) -> Tensor:
-        weight, bias = (part[skip:].to(x.device, non_blocking=True) for part in (self.weight, self.bias))
-        return F.linear(x.to(weight.dtype), weight, bias)
+    def operand(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The input as `multiply` takes it. Made apart, it serves several calls, and fuses with whatever made x."""
+        return (x.to(self.weight.dtype),)
+
+    def multiply(self, operand: tuple[Tensor, ...], outputs: slice = slice(None)) -> Tensor:
+        (x,) = operand
+        return F.linear(x, *(part[outputs].to(x.device, non_blocking=True) for part in (self.weight, self.bias)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(self.operand(x))
 
 
 class Attention(nn.Module):
@@ -49,25 +59,18 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def __init__(self, shape: DitShape) -> None:
-        super().__init__(shape)
-        self.qkv: Linear | None = None
+    qkv: Linear
 
     def fuse(self) -> None:
         """Before loading, make q, k and v one layer: at a quarter of the tokens, each alone leaves SMs idle."""
-        if self.qkv is None:
-            self.qkv = Linear(self.q.in_features, 3 * self.q.out_features, device="meta")
-            del self.q, self.k, self.v
+        self.qkv = Linear(self.q.in_features, 3 * self.q.out_features, device="meta")
+        del self.q, self.k, self.v
 
-    def forward(self, x: Tensor, rope: Tensor, queries: bool = True) -> list[Tensor]:
-        """[q, k, v], or [k, v] without `queries`, each [..., tokens, heads, head_dim]."""
-        dim = x.shape[-1]
-        if self.qkv is None:
-            *q, k, v = (layer(x) for layer in (self.q, self.k, self.v)[0 if queries else 1 :])
-        else:
-            *q, k, v = self.qkv(x, skip=0 if queries else dim).split(dim, dim=-1)
-        normed = [*(self.norm_q(part.float()) for part in q), self.norm_k(k.float())]
-        return [*(rotate(self.by_head(part), rope).to(v.dtype) for part in normed), self.by_head(v)]
+    def forward(self, x: Tensor, rope: Tensor) -> list[Tensor]:
+        """q, k and v, each [..., tokens, heads, head_dim]. Once fused, `Kernels.pack_qkv` does the norms and RoPE."""
+        v = self.by_head(self.v(x))
+        normed = self.norm_q(self.q(x).float()), self.norm_k(self.k(x).float())
+        return [*(rotate(self.by_head(part), rope).to(v.dtype) for part in normed), v]
 
 
 class CrossAttention(Attention):
@@ -99,24 +102,34 @@ class Block(nn.Module):
             self.cam_injector_layer1, self.cam_injector_layer2 = Linear(dim, dim), Linear(dim, dim)
             self.cam_scale_layer, self.cam_shift_layer = Linear(dim, dim), Linear(dim, dim)
 
-    def camera(self, c: Tensor) -> Tensor:
-        """Scale and shift, [2, ..., tokens, dim]. They depend on the camera alone."""
+    def camera(self, c: Tensor) -> tuple[Tensor, Tensor]:
+        """Scale and shift. They depend on the camera alone."""
         g = c + self.cam_injector_layer2(F.silu(self.cam_injector_layer1(c)))
-        return torch.stack([self.cam_scale_layer(g), self.cam_shift_layer(g)])
+        return self.cam_scale_layer(g), self.cam_shift_layer(g)
 
-    def before_attention(self, x: Tensor, time: Tensor, rope: Tensor, queries: bool = True) -> list[Tensor]:
+    def attention_input(self, x: Tensor, time: Tensor) -> Tensor:
         shift, scale = time.split(1, dim=-2)[:2]
-        return self.self_attn(modulate(x, shift, scale, self.eps), rope, queries)
+        return modulate(x, shift, scale, self.eps)
+
+    def before_attention(self, x: Tensor, time: Tensor, rope: Tensor) -> list[Tensor]:
+        return self.self_attn(self.attention_input(x, time), rope)
 
     def after_attention(
-        self, x: Tensor, attended: Tensor, time: Tensor, camera: Tensor | None, text_kv: Tensor, bias: Tensor | None
+        self,
+        x: Tensor,
+        attended: Tensor,
+        time: Tensor,
+        camera: Tensor | None,
+        text_kv: Tensor,
+        bias: Tensor | None,
+        feed_forward: Callable[[nn.Sequential, Tensor], Tensor] = reference.feed_forward,
     ) -> Tensor:
         attention_gate, shift, scale, ffn_gate = time.split(1, dim=-2)[2:]
-        x = x + attention_gate * self.self_attn.o(attended)
+        x = torch.addcmul(x, attention_gate, self.self_attn.o(attended))
         if camera is not None:
-            x = x * (1 + camera[0].float()) + camera[1]
+            x = torch.addcmul(x + camera[1], x, camera[0])
         x = x + self.cross_attn(self.norm3(x), text_kv, bias)
-        return x + ffn_gate * self.ffn(modulate(x, shift, scale, self.eps))
+        return torch.addcmul(x, ffn_gate, feed_forward(self.ffn, modulate(x, shift, scale, self.eps)))
 
 
 class Head(nn.Module):

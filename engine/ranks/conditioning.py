@@ -1,4 +1,4 @@
-"""What the DiT is told besides the noise: the prompt and the camera. Neither is computed twice."""
+"""From a prompt's tokens to every block's text keys and values, once for each prompt."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worldreel.engine.device.buffers import Buffers
-from worldreel.engine.device.graphs import Graphs
 from worldreel.engine.kernels import Kernels
-from worldreel.engine.link.messages import Motion
 from worldreel.engine.models.dit import Dit
-from worldreel.engine.models.rays import ray_tokens
 from worldreel.engine.models.umt5 import Umt5
 from worldreel.engine.ranks.stream import StreamState
 from worldreel.engine.shapes import TEXT_ROWS
@@ -50,32 +46,3 @@ class Prompts:
         stream.text_bias = None
         if rows < TEXT_ROWS:  # the padded rows are all alike, so the last row counts for all of them
             stream.text_bias = F.pad(embedded.new_full((1, 1), math.log(TEXT_ROWS - count)), (count, 0))
-
-
-class CameraTable:
-    """Every block's camera scale and shift for one chunk. Streams take turns, so one table serves them all."""
-
-    def __init__(self, dit: Dit, workspace: Buffers, graphs: Graphs, dtype: torch.dtype) -> None:
-        self.dit, self.workspace, self.graphs, self.dtype = dit, workspace, graphs, dtype
-        self.holds: object = None
-
-    def update(self, stream: StreamState, motions: list[Motion]) -> tuple[Tensor, int]:
-        """The table, [layers, 2, frames * share, dim], and how many frames had to be computed for it."""
-        shape = self.dit.shape
-        table = self.workspace.get("camera", (shape.layers, 2, len(motions), stream.share, shape.dim), self.dtype)
-        wanted = stream.size, stream.intrinsics, motions
-        if wanted == self.holds:  # the keys are still held
-            return table.flatten(2, 3), 0
-        distinct = list(dict.fromkeys(motions))
-        padded = distinct + motions[len(distinct) :]  # the buffer keeps one shape, and so one address
-        matrices = self.workspace.put("motions", torch.tensor(padded).view(-1, 4, 4))[: len(distinct)]
-        sources = self.workspace.put("sources", torch.tensor([distinct.index(motion) for motion in motions]))
-
-        def compute() -> None:
-            tokens = self.dit.embed_camera(ray_tokens(matrices, stream.directions))
-            for layer, block in enumerate(self.dit.blocks):
-                torch.index_select(block.camera(tokens), 1, sources, out=table[layer])
-
-        self.graphs.run(("camera", stream.slot, stream.size, len(distinct)), compute)
-        self.holds = wanted
-        return table.flatten(2, 3), len(distinct)

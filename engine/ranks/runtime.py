@@ -22,7 +22,8 @@ from worldreel.engine.link.messages import Decoded, Denoised, Done, Motion, Open
 from worldreel.engine.models.dit import Dit, from_patches, to_patches
 from worldreel.engine.models.umt5 import Umt5
 from worldreel.engine.models.vae import Vae
-from worldreel.engine.ranks.conditioning import CameraTable, Prompts
+from worldreel.engine.ranks.camera import CameraTable
+from worldreel.engine.ranks.conditioning import Prompts
 from worldreel.engine.ranks.forward import COMMIT, Forward
 from worldreel.engine.ranks.pictures import Pictures
 from worldreel.engine.ranks.stream import StreamState
@@ -70,7 +71,7 @@ class Runtime:
         self.slots: dict[int, Buffers] = defaultdict(lambda: Buffers(self.device))
         self.streams: dict[int, StreamState] = {}
         self.prompts = Prompts(dit, umt5, kernels)
-        self.camera = CameraTable(dit, self.workspace, self.graphs, kernels.dtype)
+        self.camera = CameraTable(dit, self.workspace, self.graphs, kernels, spec.preset.chunk_frames)
         self.pictures = Pictures(vae, self.graphs, kernels, split_vae)
         self.forward = Forward(dit, spec.preset, group, kernels, tick)
         for layer in vae.modules():
@@ -85,7 +86,6 @@ class Runtime:
         vars(self).pop("hand", None)
         self.slots[slot].trim()
         self.workspace.trim()
-        self.camera.holds = None  # its table may have been among what was trimmed
 
     def denoise(self, slot: int, chunk: int, motions: list[Motion]) -> Iterator[Answer]:
         """Rank 0 answers with the chunk's state for the walk."""
