@@ -54,7 +54,7 @@ def time_decoders(config: EngineConfig) -> dict:
 
     def decode_ours(first: bool = False) -> Tensor:
         for index, latent in enumerate(latents):
-            pixels = ours.decode(latent, VaeState(tails, first and not index, Group(), [size.width // 8], kernels))
+            pixels = ours.decode(latent, VaeState(tails, first and not index, Group(), [], kernels.vae))
         return pixels
 
     def decode_theirs(first: bool = False) -> Tensor:

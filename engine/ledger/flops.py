@@ -3,14 +3,12 @@
 Nominal is the reference ledger's convention, so that runs and systems compare. Executed is what this engine runs.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from worldreel.engine.checkpoints.spec import ModelSpec
-from worldreel.engine.ledger.vae_layout import POST_QUANT, Conv, decoder_convs, encoder_convs
+from worldreel.engine.ledger.vae_layout import POST_QUANT, Conv, chosen_decoder_convs, encoder_convs
 from worldreel.engine.link.messages import Work
-from worldreel.engine.shapes import PATCH_VALUES, RAY_VALUES, TEXT_ROWS, Size, VaeShape, tokens_per_rank, vae_columns
+from worldreel.engine.shapes import PATCH_VALUES, RAY_VALUES, TEXT_ROWS, Size, tokens_per_rank, vae_columns
 
 
 @dataclass
@@ -50,14 +48,33 @@ def nominal(spec: ModelSpec, size: Size, ranks: int, chunk: int) -> dict[str, Co
         "self_attention": ranks * forwards * dit.layers,
         "cross_attention": ranks * forwards * dit.layers,
     }
-    convs = [conv for frame in range(frames) for conv in decoder_convs(spec.vae, first=chunk == frame == 0)]
-    per_pixel = sum(conv.flops * (ranks if conv.attention else 1) for conv in convs) + ranks * frames * POST_QUANT.flops
-    vae = _shared({"conv": per_pixel * size.area // 64}, {"conv": ranks * (len(convs) + 1)}, ranks)
-    return {"dit": _shared(dit_flops, dit_calls, ranks), "vae": vae}
+    return {"dit": _shared(dit_flops, dit_calls, ranks), "vae": _nominal_decoder(spec, size, ranks, chunk)}
 
 
-def executed(spec: ModelSpec, size: Size, ranks: int, chunk: int, work: Work, split_vae: bool) -> dict[str, Count]:
-    """Padding tokens count, since they are computed. UMT5 does not, since it may be on another device."""
+def _nominal_decoder(spec: ModelSpec, size: Size, ranks: int, chunk: int) -> Count:
+    """Each convolution in its published form. Every rank counts the attention's two and `POST_QUANT` in full, and the
+    latter as one call for the chunk."""
+    frames = spec.preset.chunk_frames
+    convs = [conv for frame in range(frames) for conv in chosen_decoder_convs(spec, first=chunk == frame == 0)]
+    per_pixel = sum(conv.flops * (ranks if conv.attention or conv is POST_QUANT else 1) for conv in convs)
+    calls = len(convs) - (0 if spec.tiny_decoder else frames - 1)
+    return _shared({"conv": per_pixel * size.area // 64}, {"conv": ranks * calls}, ranks)
+
+
+def executed(
+    spec: ModelSpec,
+    size: Size,
+    ranks: int,
+    chunk: int,
+    work: Work,
+    split_vae: bool,
+    cpu: bool = False,
+    fast: bool = False,
+) -> dict[str, Count]:
+    """Padding tokens count, since they are computed. UMT5 does not, since it may be on another device.
+
+    On a `cpu`, wide convolutions take Winograd's form, but not those of the BF16 decoder of `fast`.
+    """
     dit, preset = spec.dit, spec.preset
     d, share = dit.dim, tokens_per_rank(size, ranks)
     tokens, keys = preset.chunk_frames * share, preset.visible_frames(chunk) * size.tokens
@@ -72,21 +89,20 @@ def executed(spec: ModelSpec, size: Size, ranks: int, chunk: int, work: Work, sp
     }
     text = work.new_prompt * 2 * work.text_rows * (dit.text_dim * d + (1 + 2 * dit.layers) * d * d)
 
-    def vae_flops(convs: Callable[[VaeShape, bool], Iterator[Conv]], frames: int, columns: int) -> Counter[str]:
-        flops, pixels = Counter({"conv": 0, "attention": 0}), columns * size.height // 8
-        for frame in range(frames):
-            for conv in convs(spec.vae, chunk == frame == 0):
-                flops["conv"] += conv.flops * pixels
-                flops["attention"] += conv.attention * 2 * pixels * (size.area // 64) * conv.inputs
-        return flops
+    strips, rows = vae_columns(size, ranks, split_vae), size.height // 8
 
-    decoder, conditioning = [], []
-    for columns in vae_columns(size, ranks, split_vae) or [size.width // 8] * ranks:
-        decoder.append(vae_flops(decoder_convs, preset.chunk_frames, columns))
-        decoder[-1]["conv"] += preset.chunk_frames * POST_QUANT.flops * columns * size.height // 8
-        conditioning.append({"linear": text, **vae_flops(encoder_convs, work.encoded_frames, columns)})
+    def vae_flops(convs: list[Conv], columns: int, winograd: bool) -> dict[str, int]:
+        return {
+            "conv": sum(conv.executed_flops(rows, columns, strips is not None, winograd) for conv in convs),
+            "attention": sum(2 * rows * columns * (size.area // 64) * conv.inputs for conv in convs if conv.attention),
+        }
+
+    firsts = [chunk == frame == 0 for frame in range(max(preset.chunk_frames, work.encoded_frames))]
+    decoded = [conv for first in firsts[: preset.chunk_frames] for conv in chosen_decoder_convs(spec, first)]
+    encoded = [conv for first in firsts[: work.encoded_frames] for conv in encoder_convs(spec.vae, first)]
+    widths = strips or [size.width // 8] * ranks
     return {
         "dit": _summed([dit_flops] * ranks),
-        "vae": _summed([dict(flops) for flops in decoder]),
-        "conditioning": _summed(conditioning),
+        "vae": _summed([vae_flops(decoded, columns, cpu and not fast) for columns in widths]),
+        "conditioning": _summed([{"linear": text, **vae_flops(encoded, columns, cpu)} for columns in widths]),
     }

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.checkpoints.tiny_decoder import STAGES
 from worldreel.engine.shapes import LATENT_CHANNELS, VaeShape
 
 TILE = 4  # pixels along each side of a tile in Winograd's form
+WINOGRAD_CHANNELS = 96
 
 
 def suits_winograd(inputs: int, outputs: int, frames: int) -> bool:
     """With fewer channels the transforms cost more than they save. Layers of one frame hold most of the weights, which
     the form makes four times larger, and do little of the work."""
-    return min(inputs, outputs) >= 96 and frames > 1
+    return min(inputs, outputs) >= WINOGRAD_CHANNELS and frames > 1
 
 
 class Conv(NamedTuple):
@@ -22,15 +25,38 @@ class Conv(NamedTuple):
     scale: int  # output pixels along each side of a latent pixel
     history: int = 0  # input frames that a stream keeps
     attention: bool = False  # one of the middle attention's two projections
+    normed: bool = False  # its input comes from a norm, so its history on CUDA takes two bytes a value
+    doubling: bool = False  # it follows a doubling of each pixel, and runs on the picture from before that
 
     @property
     def flops(self) -> int:
         """For one latent pixel."""
         return 2 * self.frames * self.scale**2 * self.inputs * self.outputs * self.volume
 
+    @property
+    def winograd(self) -> bool:
+        """Whether a CPU runs it in that form in fp32, which keeps a second, four times larger copy of its weights."""
+        return self.volume == 27 and suits_winograd(self.inputs, self.outputs, self.frames)
 
-def _causal(inputs: int, outputs: int, frames: int, scale: int) -> Conv:
-    return Conv(inputs, outputs, 27, frames, scale, history=2)
+    def executed_flops(self, rows: int, columns: int, halo: bool, winograd: bool) -> int:
+        """For a strip of that many latent pixels, with the transforms of Winograd's form and its part tiles."""
+        height, width, pairs = rows * self.scale, columns * self.scale, self.inputs * self.outputs
+        if self.doubling:
+            taps, halos = (16, 2 * halo) if self.volume == 9 else (1, 0)
+            return 2 * self.frames * (height // 2) * (width // 2 + halos) * pairs * taps
+        if winograd and self.winograd:
+            tiles, points = -(-height // TILE) * -(-width // TILE), (TILE + 2) ** 2
+            transforms = (self.frames + 2) * points * self.inputs + self.frames * TILE**2 * self.outputs
+            return 2 * tiles * points * (3 * self.frames * pairs + transforms)
+        return self.flops * rows * columns
+
+    def history_bytes(self, value_bytes: int, cuda: bool) -> int:
+        """What a slot keeps for one latent pixel."""
+        return self.history * self.inputs * self.scale**2 * (2 if cuda and self.normed else value_bytes)
+
+
+def _causal(inputs: int, outputs: int, frames: int, scale: int, normed: bool = True) -> Conv:
+    return Conv(inputs, outputs, 27, frames, scale, history=2, normed=normed)
 
 
 def _residual(inputs: int, outputs: int, frames: int, scale: int) -> Iterator[Conv]:
@@ -53,7 +79,7 @@ POST_QUANT = Conv(LATENT_CHANNELS, LATENT_CHANNELS, 1, 1, 1)
 def decoder_convs(shape: VaeShape, first: bool = False) -> Iterator[Conv]:
     """For one latent frame, `POST_QUANT` aside. The stream's `first` is never doubled in time."""
     width, frames, scale = shape.decoder_widths[0], 1, 1
-    yield _causal(LATENT_CHANNELS, width, 1, 1)
+    yield _causal(LATENT_CHANNELS, width, 1, 1, normed=False)
     yield from _middle(width)
     for stage, outputs in enumerate(shape.decoder_widths):
         for _ in range(shape.res_blocks + 1):
@@ -64,14 +90,34 @@ def decoder_convs(shape: VaeShape, first: bool = False) -> Iterator[Conv]:
             frames *= 2
         if stage < 3:
             scale *= 2
-            yield Conv(width, width // 2, 9, frames, scale)
+            yield Conv(width, width // 2, 9, frames, scale, doubling=True)
             width //= 2
     yield _causal(width, 3, frames, scale)
 
 
+def tiny_decoder_convs() -> Iterator[Conv]:
+    """For one latent frame. A stream's first costs the same, though three of its four frames are dropped."""
+    frames = scale = 1
+    yield Conv(LATENT_CHANNELS, STAGES[0][0], 9, frames, scale)
+    for width, growth, outputs in STAGES:
+        for _ in range(3):
+            yield Conv(width, width, 18, frames, scale, history=1)
+            yield from [Conv(width, width, 9, frames, scale)] * 2
+        scale *= 2
+        yield Conv(width, growth * width, 1, frames, scale, doubling=True)
+        frames *= growth
+        yield Conv(width, outputs, 9, frames, scale, doubling=True)
+    yield Conv(outputs, 3, 9, frames, scale)
+
+
+def chosen_decoder_convs(spec: ModelSpec, first: bool = False) -> list[Conv]:
+    """Every convolution from a latent frame to its pixels, in the decoder that `--decoder` chose."""
+    return list(tiny_decoder_convs()) if spec.tiny_decoder else [POST_QUANT, *decoder_convs(spec.vae, first)]
+
+
 def encoder_convs(shape: VaeShape, first: bool = False) -> Iterator[Conv]:
     width, frames, scale = shape.encoder_stem, 1 if first else 4, 8
-    yield _causal(3, width, frames, scale)
+    yield _causal(3, width, frames, scale, normed=False)
     for stage, outputs in enumerate(shape.encoder_widths):
         for _ in range(shape.res_blocks):
             yield from _residual(width, outputs, frames, scale)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from worldreel.engine.kernels.vae import Terms
+from worldreel.engine.models.tiny_decoder import TinyDecoder
 from worldreel.engine.models.vae_layers import (
     CausalConv,
     Downsample,
@@ -31,11 +33,11 @@ class Encoder(nn.Module):
         self.mid_block = Middle(width)
         self.norm_out, self.conv_out = Norm(width), CausalConv(width, 2 * LATENT_CHANNELS, 3)
 
-    def forward(self, x: Tensor, state: VaeState) -> Tensor:
-        x = self.conv_in.stream(x, state)
+    def forward(self, pixels: Tensor, state: VaeState) -> Tensor:
+        x = self.conv_in(Terms(pixels), state)
         for layer in self.down_blocks:
             x = layer(x, state)
-        return self.conv_out.stream(self.mid_block(x, state), state, self.norm_out)
+        return self.conv_out(self.mid_block(x, state), state, self.norm_out).total()
 
 
 class UpBlock(nn.Module):
@@ -43,11 +45,6 @@ class UpBlock(nn.Module):
         super().__init__()
         self.resnets = nn.ModuleList(Residual(outputs if i else inputs, outputs) for i in range(res_blocks))
         self.upsamplers = nn.ModuleList([Upsample(outputs, in_time=stage < 2)] if stage < 3 else [])
-
-    def forward(self, x: Tensor, state: VaeState) -> Tensor:
-        for layer in (*self.resnets, *self.upsamplers):
-            x = layer(x, state)
-        return x
 
 
 class Decoder(nn.Module):
@@ -62,16 +59,18 @@ class Decoder(nn.Module):
         )
         self.norm_out, self.conv_out = Norm(widths[-1]), CausalConv(widths[-1], 3, 3)
 
-    def forward(self, x: Tensor, state: VaeState) -> Tensor:
-        x = self.mid_block(self.conv_in.stream(x, state), state)
+    def forward(self, latent: Tensor, state: VaeState) -> Tensor:
+        x = self.mid_block(self.conv_in(Terms(latent), state), state)
         for block in self.up_blocks:
-            x = block(x, state)
-        return self.conv_out.stream(x, state, self.norm_out)
+            for layer in (*block.resnets, *block.upsamplers):  # type: ignore[misc]
+                x = layer(x, state)  # here, so that nothing holds on to a stage's input
+        return self.conv_out(x, state, self.norm_out).total()
 
 
 class Vae(nn.Module):
     mean: Tensor
     std: Tensor
+    decoder: Decoder | TinyDecoder
 
     def __init__(self, shape: VaeShape) -> None:
         super().__init__()
@@ -88,6 +87,8 @@ class Vae(nn.Module):
 
     def decode(self, latent: Tensor, state: VaeState) -> Tensor:
         """A normalised latent frame, [1, h, w, 16], to [1 or 4, H, W, 3], not yet clamped."""
+        if isinstance(self.decoder, TinyDecoder):
+            return self.decoder(latent if self.decoder.takes_normalised else latent * self.std + self.mean, state)
         x = conv3d(self.post_quant_conv, latent * self.std + self.mean)
         return self.decoder(x.to(self.decoder.conv_in.weight.dtype), state)
 

@@ -23,7 +23,8 @@ class Pictures:
         columns = vae_columns(stream.size, stream.group.size, self.split)
         group, columns = (stream.group, columns) if columns else (Group(), [stream.size.width // 8])
         start = sum(columns[: group.rank])
-        return VaeState(stream.buffers, first, group, columns, self.kernels), slice(start, start + columns[group.rank])
+        mine = slice(start, start + columns[group.rank])
+        return VaeState(stream.buffers, first, group, columns, self.kernels.vae), mine
 
     def extend_condition(self, stream: StreamState) -> int:
         """Fill `stream.condition` for its next chunk. Returns how many latent frames were encoded."""

@@ -1,5 +1,6 @@
 import json
 import sqlite3
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -14,7 +15,8 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.keys import parse_actions
 from worldreel.engine.kernels import Kernels
-from worldreel.engine.ledger import flops
+from worldreel.engine.kernels.vae import VaeKernels
+from worldreel.engine.ledger import flops, vae_layout
 from worldreel.engine.ledger.memory import plan_memory
 from worldreel.engine.ledger.report import steady_report
 from worldreel.engine.ledger.rows import Run, complete_row, start_row
@@ -24,24 +26,34 @@ from worldreel.engine.shapes import Size
 
 REFERENCE = json.loads((GOLDEN / "reference-ledger.json").read_text())
 FULL = Size(832, 480)
+aten = torch.ops.aten
 
 
-@pytest.mark.parametrize("fold_text", [True, False])
-def test_executed_flops_are_what_torch_counts(fold_text, monkeypatch):
+@pytest.mark.parametrize("tuned", [True, False])
+def test_executed_flops_are_what_torch_counts(tuned, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # the counter does not know oneDNN's operator
-    runtime = Case("path").runtime(Kernels(fold_text=fold_text))
-    rollout = Rollout(runtime, size="32x16", keys=parse_actions("w*7,a,d,l*3"))
+    monkeypatch.setattr(vae_layout, "WINOGRAD_CHANNELS", 16)  # some of the tiny model's layers
+    runtime = Case("path").runtime(Kernels(fold_text=tuned, vae=VaeKernels(winograd=tuned)))
+    Rollout(runtime, size="16x16", keys=parse_actions("i")).step()  # transforms the weights, once
+    runtime.close(0)
+    rollout = Rollout(runtime, size="48x16", keys=parse_actions("w*7,a,d,l*3"))
     for chunk in range(11):
+        if chunk not in (0, 2, 6, 10):  # the first, mixed moves, a window that rolls, and no more encoding
+            rollout.step()
+            continue
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             rollout.step()
-        counts = counter.get_flop_counts()
-        umt5 = counts.get("Umt5", {})
-        by_op = {str(op): count - umt5.get(op, 0) for op, count in counts["Global"].items()}
-        ours = flops.executed(runtime.spec, Size(32, 16), 1, chunk, rollout.decoded.work, True).values()
-        for op, family in (("addmm", "linear"), ("bmm", "attention"), ("convolution", "conv")):
-            expected = sum(n for part in ours for name, n in part.by_family.items() if name.endswith(family))
-            assert by_op.pop(f"aten.{op}") == expected
-        assert not any(by_op.values())
+        counts = {module: sum(by_op.values()) for module, by_op in counter.get_flop_counts().items()}
+        ours = flops.executed(runtime.spec, Size(48, 16), 1, chunk, rollout.decoded.work, True, cpu=tuned)
+        assert counts["Global"] - counts.get("Umt5", 0) == sum(n.flops_per_chunk_all_ranks for n in ours.values())
+        post_quant = 3 * 12 * vae_layout.POST_QUANT.flops
+        assert counts["Decoder"] + post_quant == ours["vae"].flops_per_chunk_all_ranks
+        if not tuned:  # then each family is one operator
+            by_op = Counter(counter.get_flop_counts()["Global"])
+            by_op.subtract(counter.get_flop_counts().get("Umt5", {}))
+            for op, family in ((aten.addmm, "linear"), (aten.bmm, "attention"), (aten.convolution, "conv")):
+                named = (n for part in ours.values() for name, n in part.by_family.items() if name.endswith(family))
+                assert by_op[op] == sum(named)
 
 
 def test_the_memory_plan_matches_what_a_stream_holds():
