@@ -16,6 +16,7 @@ from worldreel.engine.checkpoints.locate import DEMO, Place, locate
 from worldreel.engine.checkpoints.published import Published
 from worldreel.engine.checkpoints.repository import Folder
 from worldreel.engine.checkpoints.spec import ModelFiles, ModelSpec
+from worldreel.engine.checkpoints.tiny_decoder import find_tiny_decoder
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
 from worldreel.engine.presets import Preset
@@ -35,8 +36,9 @@ def find_model(config: EngineConfig, weights: bool = True) -> ModelSpec:
     with blaming("model"):
         spec = random_model(config) if config.model.startswith("random:") else stored_model(config, chosen, weights)
     config.check_heads(spec.dit.heads)
-    preset = config.over(chosen or spec.preset)
-    return replace(spec, preset=preset)
+    with blaming("decoder"):
+        tiny = find_tiny_decoder(config.decoder, config.decoder_latents, spec.vae, weights)
+    return replace(spec, preset=config.over(chosen or spec.preset), tiny_decoder=tiny)
 
 
 @contextmanager
@@ -71,7 +73,7 @@ def random_model(config: EngineConfig) -> ModelSpec:
 
 def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> ModelSpec:
     """Everything that can be refused from listings is refused before any weights are downloaded."""
-    dit, named = locate_dit(config)
+    place, dit, named = locate_dit(config)
     repository = dit.repository
     dit_config = sizes.dit_config(dit.config)
     tensors = {} if sizes.describes_dit(dit_config) else names.dit_tensors(dit.open())
@@ -108,7 +110,7 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
     if not (chosen or named) and ("num_frames_per_block" not in dit_config or shape in DIT_SHAPES.values()):
         log.warning(GUESS, config.model, known.preset if known else "default")
     return ModelSpec(
-        name=config.model,
+        name=place.name,
         source=config.model,
         dit=shape,
         vae=vae,
@@ -127,7 +129,7 @@ def stored_model(config: EngineConfig, chosen: Preset | None, weights: bool) -> 
     )
 
 
-def locate_dit(config: EngineConfig) -> tuple[Part, Published | None]:
+def locate_dit(config: EngineConfig) -> tuple[Place, Part, Published | None]:
     def is_whole(place: Place) -> bool:
         layouts.find_dit(place).open()
         if config.base_model is None:
@@ -138,7 +140,7 @@ def locate_dit(config: EngineConfig) -> tuple[Part, Published | None]:
     place = locate(config.model, is_whole)
     known = supported(published.by_name(place.aliases))
     dit = layouts.find_dit(place)
-    return dit, known or supported(published.by_name(map(PurePath, dit.files[:1])))
+    return place, dit, known or supported(published.by_name(map(PurePath, dit.files[:1])))
 
 
 def has_base(place: Place) -> bool:

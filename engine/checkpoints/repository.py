@@ -66,9 +66,3 @@ class Folder:
 
     def open(self, files: Sequence[str]) -> Checkpoint:
         return open_together([self.path(file) for file in files])
-
-
-def open_repository(name: str) -> Folder:
-    from worldreel.engine.checkpoints.locate import locate
-
-    return locate(name, lambda place: True).repository

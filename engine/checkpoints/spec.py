@@ -19,7 +19,7 @@ class ModelFiles:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    name: str
+    name: str  # for anyone to see, and so never a path
     dit: DitShape
     vae: VaeShape
     umt5: Umt5Shape

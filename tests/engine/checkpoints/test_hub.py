@@ -6,7 +6,7 @@ import time
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
-from tests.engine.checkpoints.test_layouts import CHECKPOINT, INDEX, find, golden, write_shards
+from tests.engine.checkpoints.models import CHECKPOINT, INDEX, find, golden, write_shards
 from worldreel.engine.checkpoints.files import open_checkpoint, remote
 from worldreel.engine.errors import InputError
 from worldreel.tools.weights.opening import open_weights

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engine.checkpoints.test_layouts import (
+from tests.engine.checkpoints.models import (
     CHECKPOINT,
     INDEX,
     ORIGINAL_CONFIG,
@@ -73,6 +73,16 @@ def test_undistilled_models_are_refused_by_name(tmp_path, model, dit):
     for name in (tmp_path / model, folder, folder / INDEX, "robbyant/lingbot-world-base-cam@main"):
         with pytest.raises(InputError, match=r"model: An undistilled .* not supported: .*guided steps"):
             find(name, base_model=CHECKPOINT, preset="default")
+
+
+def test_the_public_name_is_never_a_path(tmp_path):
+    cached = shutil.copytree(CHECKPOINT, tmp_path / "models--owner--model/snapshots/0a")
+    named = {CHECKPOINT: "checkpoint", CHECKPOINT / "transformer" / SHARD: "checkpoint", cached: "owner/model"}
+    for source, name in (named | {"demo": "demo", "random:14b": "random:14b"}).items():
+        spec = find(source)
+        assert spec.name == name and spec.answers_to(name) and spec.answers_to(str(source))
+        assert not spec.answers_to("another")
+    assert find_file(tmp_path, DIT).name == "a.safetensors"
 
 
 def test_a_fast_model_inside_the_base_models_folder_is_itself(tmp_path):
