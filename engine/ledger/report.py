@@ -17,7 +17,7 @@ from worldreel.engine.shapes import TEXT_ROWS, Size, parse_size
 VERSION = 1
 TOTAL = "flops_per_chunk_all_ranks"
 STAGES = ("queue_ms", "conditioning_ms", "denoise_ms", "decode_ms", "cache_write_ms", "encode_ms")
-WAITS = ("text_ms", *STAGES)  # all that a chunk can wait for, in order
+WAITS = ("restore_ms", "text_ms", *STAGES)  # all that a chunk can wait for, in order
 LEFT_OUT = {
     "recalled": "recalled from a walk",
     "window_filling": "window not yet full",
@@ -38,6 +38,10 @@ def median(values: Iterable[float | None]) -> float | None:
 def preset_of(row: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
     """Rows from before a stream could choose its preset have their run's."""
     return row.get("preset") or run["preset"]
+
+
+def waits_of(row: dict[str, Any]) -> dict[str, float | None]:
+    return {stage: row.get(stage) for stage in WAITS} | {"restore_ms": (row.get("restore") or {}).get("ms")}
 
 
 def run_report(ledger: Ledger, run: dict[str, Any], size: str | None = None) -> dict[str, Any]:
@@ -61,7 +65,7 @@ def steady_report(run: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, 
 
 
 def _committed(row: dict[str, Any]) -> bool:
-    return row["cache_write_ms"] is not None
+    return bool(row["cache_write_ms"])
 
 
 def _comparable(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[int, str]]:
@@ -86,7 +90,8 @@ def _comparable(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[
 def _averages(rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Means, because a cost that few chunks pay vanishes in a median."""
     numbers = [row["chunk"] for row in rows]
-    known = {stage: [row[stage] for row in rows if row.get(stage) is not None] for stage in WAITS}
+    waits = list(map(waits_of, rows))
+    known = {stage: [ms for times in waits if (ms := times[stage]) is not None] for stage in WAITS}
     return {
         "chunks": len(rows),
         "first_chunk": min(numbers, default=None),
@@ -146,7 +151,7 @@ def _report(run: dict[str, Any], row: dict[str, Any] | None, times: dict[str, fl
         "dit": {
             **nominal["dit"],
             "elementwise_output_elements": None,
-            "forwards_per_chunk": len(preset["timesteps"]) + 1,
+            "forwards_per_chunk": preset.get("steps", len(preset["timesteps"])) + 1,
             "wall_ms": dit_ms,
             "mfu_bf16_dense": use(nominal["dit"][TOTAL], dit_ms, "bf16"),
             "gpu_busy_ms_median": None,  # takes a profiler trace: see `worldreel bench --trace`

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from worldreel.engine.errors import GenerationError, InputError
+from worldreel.engine.files import whole_file
 from worldreel.tools.latents.options import Options
 
 app = typer.Typer(help="Encode images or videos into shards of VAE latents.", no_args_is_help=True)
@@ -104,5 +105,6 @@ def decode(
 
     picture = run(folder, count, vae, device)
     out.parent.mkdir(parents=True, exist_ok=True)
-    picture.save(out)
+    with whole_file(out) as partial:
+        picture.save(partial, "PNG" if out.suffix.lower() == ".png" else "JPEG")
     print(f"wrote {out}")

@@ -9,10 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from worldreel.engine.errors import InputError
+from worldreel.engine.files import whole_file
 from worldreel.engine.inputs.request import DEFAULT_FPS
-from worldreel.engine.ledger.report import preset_of
+from worldreel.engine.ledger.report import preset_of, waits_of
 
 STAGE_COLOURS = {
+    "restore": "#555555",
     "text": "#F0E442",
     "queue": "#BBBBBB",
     "conditioning": "#E69F00",
@@ -42,13 +44,14 @@ def draw_chunks(run: dict[str, Any], rows: list[dict[str, Any]], path: Path) -> 
     use.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     path = path.expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=120)
+    with whole_file(path) as partial:
+        figure.savefig(partial, format=path.suffix[1:].lower(), dpi=120)
 
 
 def draw_times(axes: Axes, places: np.ndarray, rows: list[dict[str, Any]], deadlines_ms: list[float]) -> None:
     edges, below = np.append(places, places[-1] + 1) - 0.5, np.zeros(len(rows))
     for stage, colour in STAGE_COLOURS.items():
-        above = below + [row.get(f"{stage}_ms") or 0 for row in rows]
+        above = below + [waits_of(row)[f"{stage}_ms"] or 0 for row in rows]
         axes.stairs(above, edges, baseline=below, fill=True, color=colour, label=stage.replace("_", " "))
         below = above
     intervals = np.array([row["delivery_interval_ms"] for row in rows], dtype=float)

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from worldreel.engine.ledger.report import LEFT_OUT, WAITS
+from worldreel.engine.ledger.report import LEFT_OUT, WAITS, waits_of
 
 STAGE_TITLES = [name.removesuffix("_ms") for name in WAITS]
 
@@ -18,7 +18,7 @@ def print_sessions(sessions: list[dict[str, Any]]) -> None:
 
 def print_chunks(rows: list[dict[str, Any]]) -> None:
     def line(row: dict[str, Any]) -> list[str]:
-        times = [row.get(name) for name in WAITS]
+        times = waits_of(row).values()
         cells = map(ms, [*times, sum(filter(None, times)), row["deadline_slack_ms"]])
         return [str(row["chunk"]), *cells, ", ".join(causes(row))]
 
@@ -30,7 +30,6 @@ def causes(row: dict[str, Any]) -> list[str]:
     """What set this chunk apart from a steady one."""
     applies = {
         "LATE": (row["deadline_slack_ms"] or 0) < 0,
-        "restored": row.get("restore"),
         "recalled": row.get("recalled"),
         "new prompt": row["work"]["new_prompt"],
         "image encoder": row["work"]["encoded_frames"],

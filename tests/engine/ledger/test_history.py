@@ -126,14 +126,14 @@ def test_a_question_costs_the_same_however_long_the_history(tmp_path, monkeypatc
 
 
 def test_the_report_compares_like_with_like_and_says_what_it_left_out(row):
-    short = RUN["preset"] | {"chunk_frames": 1, "timesteps": [1000, 500]}
+    short = RUN["preset"] | {"chunk_frames": 1, "steps": 2}
     rows = [
         row(chunk=0, preset=short, steady=False, conditioning_ms=900, text_ms=70),
         row(chunk=9, preset=short, conditioning_ms=300, work={"encoded_frames": 1}),
         row(chunk=20, preset=RUN["preset"], conditioning_ms=0),
         row(chunk=21, preset=short, size="32x32", conditioning_ms=0),
         row(chunk=30, preset=short, conditioning_ms=0, denoise_ms=7, cache_write_ms=3, delivery_interval_ms=250),
-        row(chunk=31, preset=short, conditioning_ms=0, cache_write_ms=None),
+        row(chunk=31, preset=short, conditioning_ms=0, cache_write_ms=0),
         row(chunk=32, preset=RUN["preset"], conditioning_ms=0, recalled=True, cache_write_ms=None),
     ]
     report = steady_report(RUN, rows)
@@ -154,13 +154,14 @@ def test_the_report_compares_like_with_like_and_says_what_it_left_out(row):
 
 def test_the_command_shows_why_a_chunk_was_slow(folder, row):
     with closing(Ledger(folder, keep_rows=100)) as ledger:
-        slow = row(session_id="[b]", chunk=8, queue_ms=4321, encode_ms=987, deadline_slack_ms=-5)
+        slow = row(session_id="[b]", chunk=8, queue_ms=4321, encode_ms=987, deadline_slack_ms=-5, restore={"ms": 60})
         put(ledger, [row(session_id="[b]", chunk=7), slow])
     assert "0-4" in (summary := ledger_command(folder)) and "window not yet full" in summary
     assert [line.split()[0] for line in ledger_command(folder, "--sessions").splitlines()][:2] == ["session", "[b]"]
     _, titles, _, line = ledger_command(folder, "--session", "[b]", "--plot", folder / "a.png").splitlines()
     shown = dict(zip(titles.split(), line.split(), strict=True))
     assert (shown["chunk"], shown["queue"], shown["encode"], shown["notes"]) == ("8", "4321.0", "987.0", "LATE")
+    assert shown["restore"] == "60.0" and float(shown["total"]) > 4321 + 987 + 60
     without_legend = np.asarray(Image.open(folder / "a.png").convert("RGB"))[:, :900]
     for stage in ("queue", "encode"):
         assert (without_legend == list(bytes.fromhex(STAGE_COLOURS[stage][1:]))).all(-1).sum() > 5000

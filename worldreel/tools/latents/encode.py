@@ -3,7 +3,6 @@
 import math
 import os
 import resource
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -204,5 +203,4 @@ def _finish(options: Options, dataset: Dataset, written: int, ranks: list[dict[s
         "skipped": skipped,
     }
     store.write_json(options.out / store.SUMMARY, summary)
-    shutil.rmtree(options.out / store.PARTIAL)
     return summary

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -89,7 +88,7 @@ def _holds_work(out: Path, entries: dict[int, Entry]) -> bool:
 
 
 def _begin(out: Path, settings: dict[str, Any], dataset: Dataset, kept: list[Entry]) -> None:
-    shutil.rmtree(out / store.PARTIAL, ignore_errors=True)
+    store.remove_leftovers(out)
     for name in {path.name for path in out.glob(store.SHARDS)} - {entry.file for entry in kept}:
         (out / name).unlink()  # another rank may make it again, under another name
     store.write_json(out / store.SETTINGS, settings)

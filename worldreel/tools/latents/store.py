@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from worldreel.engine.errors import InputError
+from worldreel.engine.files import PARTIAL_PATTERN, whole_file
 
 VERSION = 1
 SETTINGS = "worldreel_latents.json"
@@ -24,7 +26,6 @@ MANIFEST = "manifest.jsonl"
 SUMMARY = "summary.json"
 SHARDS = "latents_rank*_shard*.safetensors"
 JOURNALS = ".journal_rank*.jsonl"
-PARTIAL = ".partial"  # a folder for files that are still being written
 
 
 @dataclass(frozen=True)
@@ -62,22 +63,15 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once it is whole and on disk."""
-    scratch = path.parent / PARTIAL / f"{path.name}.part"
-    scratch.parent.mkdir(exist_ok=True)
-    try:
-        yield scratch
-        with scratch.open("rb") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+def remove_leftovers(folder: Path) -> None:
+    """What a killed run was writing. No rank may be writing now."""
+    shutil.rmtree(folder / ".partial", ignore_errors=True)  # where release 0.1.0 kept them
+    for path in [*folder.glob(PARTIAL_PATTERN), *folder.glob(".tmp??????")]:  # the second are safetensors' own
+        path.unlink()
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
-    with atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+    with whole_file(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         file.writelines(lines)
 
 

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from worldreel.engine.errors import GenerationError
+from worldreel.engine.files import whole_file
 from worldreel.tools.latents import store
 from worldreel.tools.latents.dataset import Dataset
 from worldreel.tools.latents.loader import Batch
@@ -69,7 +70,7 @@ class Writer:
         # One metadata key, because the order of several varies and the file's hash with it.
         about = json.dumps({"version": store.VERSION, "sources": [self.dataset.name(index) for index in indices]})
 
-        with store.atomic(self.out / name) as scratch:
+        with whole_file(self.out / name) as scratch:
             _write_checked(scratch, tensors, {"worldreel": about})
             size, sha256 = scratch.stat().st_size, store.sha256(scratch)
         shape, flipped = list(tensors["latents"].shape), "latents_flip" in tensors
@@ -109,7 +110,6 @@ def _moments(tensor: torch.Tensor) -> tuple[float, float]:
 
 def _write_checked(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
     """Write a shard, then read it back and compare."""
-    path.touch()
     mode = path.stat().st_mode
     try:
         save_file(tensors, path, metadata)

@@ -1,7 +1,5 @@
 """Copying selected tensors into one safetensors file, which appears whole or not at all."""
 
-import os
-import secrets
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +9,7 @@ from worldreel.engine.checkpoints.files.safetensors_format import plan_safetenso
 from worldreel.engine.checkpoints.files.tensors import Checkpoint, StoredTensor
 from worldreel.engine.checkpoints.quantised import dequantised
 from worldreel.engine.errors import InputError
+from worldreel.engine.files import whole_file
 
 SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -30,26 +29,19 @@ def extract(
     header, offsets, size = plan_safetensors({key: (dtypes[key], tensor.shape) for key, tensor in tensors.items()})
     check_output(out, selection, size)
 
-    partial = out.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(header)
-            for key, blocks in read_tensors(tensors, scratch=out.parent):
-                file.seek(offsets[key])
-                overflowed = False
-                for block in blocks:
-                    converted, overflow = convert(block, tensors[key], dtypes[key])
-                    file.write(converted)
-                    overflowed |= overflow
-                    if advance:
-                        advance(len(block))
-                if overflowed:  # said only now, when a damaged record would have been reported as such
-                    raise InputError(f"tensor {tensors[key].name!r} has values too large for {dtype}", "dtype")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
+    with whole_file(out) as partial, partial.open("wb") as file:
+        file.write(header)
+        for key, blocks in read_tensors(tensors, scratch=out.parent):
+            file.seek(offsets[key])
+            overflowed = False
+            for block in blocks:
+                converted, overflow = convert(block, tensors[key], dtypes[key])
+                file.write(converted)
+                overflowed |= overflow
+                if advance:
+                    advance(len(block))
+            if overflowed:  # said only now, when a damaged record would have been reported as such
+                raise InputError(f"tensor {tensors[key].name!r} has values too large for {dtype}", "dtype")
     return size
 
 
