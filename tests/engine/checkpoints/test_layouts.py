@@ -1,5 +1,6 @@
 """The golden checkpoint, rewritten into each published layout, gives the golden frames."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from typer.testing import CliRunner
 
 from tests.engine.checkpoints.models import (
     CHECKPOINT,
@@ -25,6 +27,7 @@ from tests.engine.checkpoints.models import (
     write_self_forcing,
     write_shards,
 )
+from worldreel.cli import app
 from worldreel.engine import presets
 from worldreel.engine.checkpoints import names, sizes
 from worldreel.engine.checkpoints.files import open_checkpoint
@@ -76,24 +79,32 @@ def assert_golden(spec, case="path"):
     assert np.abs(results[0][1].numpy().astype(int) - tensors["frames_0"]).max() <= 1
 
 
+@functools.cache
+def weights_of(spec):
+    return [loader(spec, torch.device("cpu"), torch.float32).state_dict() for loader in (load_dit, load_vae, load_umt5)]
+
+
+def assert_is_golden(spec):
+    """The same shapes, preset and weights, and so the same frames."""
+    expected = find(CHECKPOINT)
+    assert (spec.dit, spec.vae, spec.umt5, spec.preset) == (expected.dit, expected.vae, expected.umt5, expected.preset)
+    for got, wanted in zip(weights_of(spec), weights_of(expected), strict=True):
+        assert got.keys() == wanted.keys() and all(torch.equal(got[name], wanted[name]) for name in wanted)
+
+
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     return write_original(tmp_path_factory.mktemp("original"))
 
 
-def test_the_diffusers_layout():
-    assert find(CHECKPOINT).preset == presets.named("default")
-    assert_golden(find(CHECKPOINT))
-
-
 def test_the_original_layout(original):
-    assert find(original).preset == presets.named("default")
+    assert find(original).preset == find(CHECKPOINT).preset == presets.named("default")
     assert_golden(find(original))
 
 
 def test_a_dit_with_no_config(tmp_path, original):
     folder = write_shards(tmp_path, "model", golden("transformer"))
-    assert_golden(find(folder, base_model=original))
+    assert_is_golden(find(folder, base_model=original))
     assert find(folder, base_model=CHECKPOINT).dit == find(CHECKPOINT).dit
 
 
@@ -104,7 +115,7 @@ def test_v1_has_the_same_weights_and_its_own_schedule(tmp_path, original):
         preset = find(model, base_model=base).preset
         assert preset.sigmas == pytest.approx([1, 0.9786625, 0.9471821, 0.8254050], abs=1e-7)
         assert (preset.timesteps, preset.renoise) == (tuple(1000 * s for s in preset.sigmas), preset.sigmas[1:])
-        assert_golden(find(model, base_model=base, preset="default"))
+        assert_is_golden(find(model, base_model=base, preset="default"))
 
 
 def test_the_launch_preset_gives_its_golden_frames():
@@ -153,12 +164,12 @@ def test_text_to_video_agrees_with_diffusers_on_a_first_chunk(tmp_path, original
 
 def test_text_to_video_needs_no_image_and_refuses_camera_input(tmp_path, original):
     model, out = write_self_forcing(tmp_path / "self_forcing_dmd.pt"), tmp_path / "out.npy"
-    command = [sys.executable, "-m", "worldreel", "generate", "--model", model, "--base-model", original]
-    command += ["--prompt", "a lake", "--size", "96x64", "--frames", "21", "--data-dir", tmp_path, "--out", out]
-    refused = subprocess.run([*command, "--actions", "w*6"], capture_output=True, text=True)
-    assert refused.returncode == 2 and "camera" in refused.stderr and not out.exists()
-    subprocess.run(command, check=True)
-    assert np.load(out).shape == (21, 64, 96, 3) and np.load(out).std() > 0
+    command = ["generate", "--model", model, "--base-model", original, "--prompt", "a lake", "--size", "32x32"]
+    command = [*map(str, [*command, "--frames", 21, "--data-dir", tmp_path, "--out", out])]
+    refusal = CliRunner().invoke(app, [*command, "--actions", "w*6"]).exception
+    assert isinstance(refusal, InputError) and "camera" in str(refusal) and not out.exists()
+    assert CliRunner().invoke(app, command, catch_exceptions=False).exit_code == 0
+    assert np.load(out).shape == (21, 32, 32, 3) and np.load(out).std() > 0
 
 
 def test_an_unknown_text_to_video_model_needs_a_preset(tmp_path, original):
@@ -274,7 +285,7 @@ def test_from_the_hub_only_the_needed_files_are_downloaded(hub, tmp_path, origin
         UMT5,
     }
     assert "non-commercial" in spec.description
-    assert_golden(spec)
+    assert_is_golden(spec)
     with pytest.raises(InputError, match="model: 'owner/typo' is not a folder, and could not be fetched"):
         find("owner/typo")
 
