@@ -127,20 +127,16 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = 
 
 
 def pretend_peers(gpu: Gpu, ranks: int) -> None:
-    def send(name: str, sent_bytes: int, async_op: bool) -> SimpleNamespace | None:
-        launch = Launch(name, "exchange", sent_bytes)
-        gpu.tape += [launch] if async_op else [launch, Wait(launch)]
-        return SimpleNamespace(wait=lambda: gpu.tape.append(Wait(launch))) if async_op else None
-
     def all_to_all_single(received: Tensor, sent: Tensor, async_op: bool = False) -> SimpleNamespace | None:
         if not (sent.is_cuda and received.is_cuda and sent.is_contiguous() and received.is_contiguous()):
             raise ValueError("NCCL takes only contiguous tensors on the card")
-        return send("all_to_all", sent.nbytes * (ranks - 1) // ranks, async_op)
+        launch = Launch("all_to_all", "exchange", sent.nbytes * (ranks - 1) // ranks)
+        gpu.tape += [launch] if async_op else [launch, Wait(launch)]
+        return SimpleNamespace(wait=lambda: gpu.tape.append(Wait(launch))) if async_op else None
 
     replace(
         dist,
         FileStore=returning(SimpleNamespace(set=returning(None), wait=returning(None))),
         init_process_group=returning(None),
         all_to_all_single=all_to_all_single,
-        broadcast=lambda tensor, src, async_op=False: send("broadcast", tensor.nbytes, async_op),
     )

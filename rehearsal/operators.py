@@ -39,6 +39,8 @@ def launches(operator: Any, args: tuple, kwargs: dict[str, Any], result: Any) ->
     if operator.is_view or name == "_unsafe_view" or "empty" in name or not inputs + outputs:
         return []
     traffic = sum(map(footprint, inputs + outputs))
+    if name == "index_copy_":  # it writes only the rows that it is given
+        traffic = 2 * footprint(inputs[-1])
     if name in MATMULS:
         x = inputs[MATMULS[name]]
         flops = 2 * outputs[0].numel() * x.shape[-1]

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from rehearsal import cuda
@@ -73,7 +74,7 @@ def perform(case: Case, layers: int | None, folder: Path) -> Performance:
     startup.int = lambda value: gpu.card.free_bytes if torch.is_tensor(value) else int(value)  # type: ignore
     Forward.__call__ = gpu.remember(Forward.__call__, forward_key)  # type: ignore[method-assign]
 
-    with gpu, torch.no_grad():
+    with gpu, torch.no_grad(), np.errstate(invalid="ignore"):
         load = Load(config=config, spec=spec, store=folder / "store", group_id="rehearsal")
         runtime, ready = startup.start_runtime(load, lambda: None)
         compiled, kernels = compilers.functions, len(compilers.kernels)

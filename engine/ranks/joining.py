@@ -83,5 +83,5 @@ def join_group(load: Load, device: torch.device) -> Group:
         dist.init_process_group(
             "nccl" if cuda else "gloo", None, PATIENCE, size, rank, store, device_id=device if cuda else None
         )
-        group.broadcast(group.gather(torch.zeros(1, device=device))).tolist()  # reading waits for the device
+        group.gather(torch.zeros(1, device=device)).tolist()  # reading waits for the device
     return group

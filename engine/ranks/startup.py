@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import time
 from collections.abc import Callable
 
@@ -15,7 +16,7 @@ from worldreel.engine.device.graphs import cuda_recorder
 from worldreel.engine.device.group import Group
 from worldreel.engine.errors import InputError
 from worldreel.engine.kernels import Kernels
-from worldreel.engine.kernels.cuda import cuda_kernels
+from worldreel.engine.kernels.choose import choose_kernels
 from worldreel.engine.ledger.memory import MemoryPlan, plan_memory
 from worldreel.engine.link.messages import Load, Ready
 from worldreel.engine.ranks.joining import join_group, take_device
@@ -24,16 +25,6 @@ from worldreel.engine.ranks.runtime import Runtime
 from worldreel.engine.ranks.warmup import warm_up
 
 MOST_DEFAULT_SLOTS = 4  # streams share the ranks' time, so more slots mostly mean slower streams
-
-
-def choose_kernels(config: EngineConfig, device: torch.device) -> Kernels:
-    if device.type == "cuda":
-        return cuda_kernels(config, torch.cuda.get_device_capability(device))
-    on_cpu: dict[str, tuple] = {"precision": ("exact",), "fp8_attention": (False,), "attention": ("auto", "sdpa")}
-    for field, allowed in on_cpu.items():
-        if getattr(config, field) not in allowed:
-            raise InputError("this choice needs a GPU, and the ranks are on the CPU", field)
-    return Kernels()
 
 
 def count_slots(config: EngineConfig, plan: MemoryPlan, device: torch.device, free: int) -> int:
@@ -61,7 +52,7 @@ def load_runtime(
     tick: Callable[[], None] = lambda: None,
 ) -> Runtime:
     leader = group.rank == 0
-    dit = load_dit(spec, device, kernels.dtype, leader)
+    dit = load_dit(spec, device, kernels.dtype, leader, kernels.fp8_linear)
     vae = load_vae(spec, device, kernels.decoder_dtype, leader)
     umt5 = load_umt5(spec, text_device or device, kernels.dtype, leader) if leader else None
     return Runtime(spec, dit, vae, umt5, group, kernels, config.split_vae, tick)
@@ -74,9 +65,11 @@ def start_runtime(load: Load, tick: Callable[[], None]) -> tuple[Runtime, Ready]
     local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
     device = take_device(config, int(os.environ["LOCAL_RANK"]), local_ranks)
     cuda = device.type == "cuda"
-    kernels = choose_kernels(config, device)
     spec = load.spec or find_model(config)
     group = join_group(load, device)
+    kernels = choose_kernels(config, spec, device, group.gather)
+    if group.rank == 0 and kernels.summary:
+        print(kernels.summary, file=sys.stderr)
 
     free = torch.cuda.mem_get_info(device)[0] if cuda else psutil.virtual_memory().available
     free //= 1 if cuda and ":" not in config.device else local_ranks

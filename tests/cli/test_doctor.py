@@ -39,7 +39,7 @@ def test_a_sound_machine_passes_on_real_ranks():
     [
         (["--device", "cuda:99"], "FAIL devices", "nvidia-smi"),
         (["--device", "cpu", "--max-size", "160000x160000"], "FAIL memory", "smaller --max-size"),
-        (["--device", "cpu", "--precision", "fast"], "FAIL kernels: precision", "drop that option"),
+        (["--device", "cpu", "--fp8-attention"], "FAIL kernels: fp8_attention", "drop that option"),
     ],
 )
 def test_a_failure_comes_with_advice(arguments, failure, advice):
@@ -59,10 +59,7 @@ def test_a_group_that_delivers_wrong_values_is_caught():
         def exchange(self, x):
             return x
 
-        def broadcast(self, x):
-            return x
-
-    assert wrong_collectives(Deaf(1, 2), CPU) == ["exchange", "gather", "broadcast"]
+    assert wrong_collectives(Deaf(1, 2), CPU) == ["exchange", "gather"]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,6 @@ def wrong_collectives(group: Group, device: torch.device) -> list[str]:
     results = {
         "exchange": (group.exchange(100 * rank + ranks), 100 * ranks + rank),
         "gather": (group.gather(mine), ranks + 1),
-        "broadcast": (group.broadcast(mine.clone()), torch.ones_like(mine)),
     }
     return [name for name, (got, wanted) in results.items() if not torch.equal(got, wanted)]
 

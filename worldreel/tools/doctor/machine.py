@@ -8,9 +8,10 @@ import torch
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
+from worldreel.engine.kernels.choose import choose_kernels
 from worldreel.engine.ledger.memory import plan_memory
 from worldreel.engine.ledger.peaks import device_peaks
-from worldreel.engine.ranks.startup import choose_kernels, take_device
+from worldreel.engine.ranks.joining import take_device
 from worldreel.tools.doctor import Finding
 from worldreel.tools.doctor.collectives import check_collectives
 from worldreel.tools.doctor.kernels import check_attention_choices, check_kernels
@@ -29,7 +30,7 @@ def examine(config: EngineConfig, spec: ModelSpec) -> Iterator[Finding]:
     yield check_devices(config, cards)
     yield check_memory(config, spec, cards)
     try:
-        kernels = choose_kernels(config, device)
+        kernels = choose_kernels(config, spec, device)
     except InputError as error:
         yield Finding("kernels", False, str(error), "Change or drop that option.")
     except ImportError as error:
