@@ -99,7 +99,9 @@ class Ranks:
             self.watch(wait_ms=100)
             if not self._inbox[rank] and self._looked - self._advanced > patience:
                 stuck = [str(index) for index, pulse in enumerate(self._pulses) if not pulse.waiting]
-                raise RankError(f"rank {' or '.join(stuck) or rank} made no progress for {patience:g} s")
+                if not stuck:  # so none is to blame
+                    raise RankError(f"every rank has waited {patience:g} s for its device or for another rank")
+                raise RankError(f"rank {' or '.join(stuck)} made no progress for {patience:g} s")
         reply, body = self._inbox[rank].pop(0)
         if not isinstance(reply, kind):
             raise RankError(f"rank {rank} sent {reply.type} out of turn")
