@@ -32,7 +32,8 @@ class Run:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         spec = replace(self.spec, preset=preset)
         nominal = flops.nominal(spec, size, self.config.ranks, chunk)
-        executed = flops.executed(spec, size, self.config.ranks, chunk, work, self.config.split_vae)
+        cpu, fast = self.ready.device == "cpu", self.config.precision == "fast"
+        executed = flops.executed(spec, size, self.config.ranks, chunk, work, self.config.split_vae, cpu, fast)
         if recalled:
             nominal["dit"] = executed["dit"] = flops.Count(0, {}, {})
         return {part: vars(n) for part, n in nominal.items()}, {part: vars(n) for part, n in executed.items()}
@@ -49,6 +50,7 @@ class Run:
         return {"dit": "fp8", "vae": "bf16"} if self.config.precision == "fast" else {"dit": "bf16", "vae": "tf32"}
 
     def describe(self) -> dict[str, Any]:
+        tiny = self.spec.tiny_decoder
         return {
             "id": self.id,
             "model": self.spec.name,
@@ -56,6 +58,7 @@ class Run:
             **self.config.model_dump(include={"ranks", "precision", "fp8_attention", "eager", "split_vae"}),
             **self.ready.model_dump(exclude={"type"}),
             "preset": vars(self.spec.preset),
+            "tiny_decoder": tiny and {"file": tiny.path.name, "latents": tiny.latents},
             "peaks": self.peaks,
             "number_types": self.number_types,
         }
@@ -124,7 +127,7 @@ def start_row(
         preset=vars(preset),
         recalled=recalled,
         precision=config.precision + "+fp8-attention" * config.fp8_attention,
-        decoder=run.number_types["vae"],
+        decoder=run.number_types["vae"] + "+tiny" * bool(run.spec.tiny_decoder),
         work=work.model_dump(),
         nominal=nominal,
         executed=executed,
