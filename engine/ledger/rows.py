@@ -45,9 +45,10 @@ class Run:
     @property
     def number_types(self) -> dict[str, str]:
         """What each stage's matmuls run in, and so which peak it is held against."""
-        if self.ready.device == "cpu":
-            return {"dit": "fp32", "vae": "fp32"}
-        return {"dit": "fp8", "vae": "bf16"} if self.config.precision == "fast" else {"dit": "bf16", "vae": "tf32"}
+        cuda = self.ready.device == "cuda"
+        if self.config.precision == "fast":
+            return {"dit": "fp8" if cuda and self.ready.has_fp8 else "bf16", "vae": "bf16"}
+        return {"dit": "bf16", "vae": "tf32"} if cuda else {"dit": "fp32", "vae": "fp32"}
 
     def describe(self) -> dict[str, Any]:
         tiny = self.spec.tiny_decoder
@@ -56,7 +57,7 @@ class Run:
             "model": self.spec.name,
             "random_weights": self.spec.files is None,
             **self.config.model_dump(include={"ranks", "precision", "fp8_attention", "eager", "split_vae"}),
-            **self.ready.model_dump(exclude={"type"}),
+            **self.ready.model_dump(exclude={"type", "has_fp8"}),
             "preset": vars(self.spec.preset),
             "tiny_decoder": tiny and {"file": tiny.path.name, "latents": tiny.latents},
             "peaks": self.peaks,
