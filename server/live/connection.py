@@ -9,12 +9,14 @@ from typing import Any
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from worldreel.engine.driver.session import MadeChunk
+from worldreel.server import clock
 from worldreel.server.errors import Refusal
 from worldreel.server.video.live import Encoder, Payload
+from worldreel.server.web.incoming import incoming_of
 
 START_S = 10
 MAX_CONTROL_LENGTH = 128 * 1024
-MESSAGES_PER_S, MESSAGE_BURST = 250, 1000
+MESSAGES_PER_S, MESSAGE_BURST, MAX_BACKLOG_S = 250, 1000, 120
 
 
 class Gone(Exception):
@@ -27,25 +29,43 @@ class Connection:
         self._sending = asyncio.Lock()
         self._broken = False  # a send failed, perhaps between a chunk's two messages, so nothing may follow
         self._allowance, self._counted_at = float(MESSAGE_BURST), time.monotonic()
+        self.incoming = incoming_of(socket)
         self.replaced = asyncio.Event()
 
     async def receive(self) -> str | bytes:
-        message = await self._socket.receive()
-        if message["type"] == "websocket.disconnect":
-            raise Gone
-        now = time.monotonic()
-        self._allowance = min(MESSAGE_BURST, self._allowance + (now - self._counted_at) * MESSAGES_PER_S) - 1
+        message = await self._next_message()
+        now = time.monotonic()  # which goes on in a pause of the machine, as the client does
+        earned = min(now - self._counted_at, MAX_BACKLOG_S) * MESSAGES_PER_S
+        # After a silence, all that was sent during it may arrive at once.
+        self._allowance = min(self._allowance + earned, max(self._allowance, earned, MESSAGE_BURST)) - 1
         self._counted_at = now
         if self._allowance < 0:
             raise Refusal(429, "rate_limited", f"more than {MESSAGES_PER_S} messages a second")
-        return message["text"] if message.get("text") is not None else message["bytes"]
+        return message
 
     async def receive_start(self, started_at: float | None = None) -> str | bytes:
+        """The limit is for its first byte. After that it has as long as it keeps moving."""
         try:
-            async with asyncio.timeout(START_S - (time.monotonic() - started_at if started_at else 0)):
-                return await self.receive()
+            async with asyncio.timeout_at((started_at or clock.now()) + START_S):
+                await self.incoming.begun()
         except TimeoutError:
             raise Refusal(408, "start_timeout", f"no stream was started within {START_S} s") from None
+        return await self.receive()
+
+    async def receive_piece(self) -> str | bytes:
+        """The next part of an upload, whose size limits its number."""
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                await self.incoming.begun()
+        except TimeoutError:
+            raise Refusal(408, "client_timeout", "the image came too slowly") from None
+        return await self._next_message()
+
+    async def _next_message(self) -> str | bytes:
+        message = await self._socket.receive()
+        if message["type"] == "websocket.disconnect":
+            raise Gone
+        return message["text"] if message.get("text") is not None else message["bytes"]
 
     async def send(self, *messages: str | bytes) -> None:
         """Nothing comes between these messages, even if the caller is cancelled."""

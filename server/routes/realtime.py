@@ -1,42 +1,34 @@
 """WS /v1/realtime/video: one connection is one stream."""
 
 import asyncio
+import io
 import secrets
-from collections import OrderedDict
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fastapi import APIRouter, WebSocket
 
 from worldreel.engine.driver.session import Session
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.prompt import read_prompt
+from worldreel.engine.inputs.controls import Event
+from worldreel.engine.inputs.prompt import Prompt, read_prompt
+from worldreel.server import clock
 from worldreel.server.errors import Refusal, as_refusal
-from worldreel.server.intake.unpack import parse_json
-from worldreel.server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
-from worldreel.server.live.pacing import Pacer
+from worldreel.server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code
+from worldreel.server.live.drive import Drive
+from worldreel.server.live.outbox import Piece
 from worldreel.server.live.registry import Entry
 from worldreel.server.live.stream import LiveStream
-from worldreel.server.routes.realtime_messages import InteractionMessage, Playback, Resume, Start
+from worldreel.server.routes import realtime_messages as wire
 from worldreel.server.routes.realtime_replies import error_text, metadata_text, start_text, text
 from worldreel.server.service import Service, service_of
 from worldreel.server.video.live import make_encoder
+from worldreel.server.web.incoming import LongText
 
 router = APIRouter()
 
-NOT_ECHOED = {"image_reference", "input_reference", "reference_url", "actions", "extra_params", "extra_body"}
-REMEMBERED_EVENT_IDS = 10_000
-QUEUE_POLL_S, QUEUE_REMINDER_S = 0.1, 10
-
-
-@dataclass
-class Details:
-    """What a resumed connection needs from the first one."""
-
-    format: str
-    config: dict[str, Any]
-    event_ids: OrderedDict[str, None] = field(default_factory=OrderedDict)
+MIN_PIECE_BYTES = 16 * 1024
+POLL_S, QUEUE_REMINDER_S, WAITING_REMINDER_S = 0.1, 10, 2
 
 
 @router.websocket("/v1/realtime/video")
@@ -46,22 +38,17 @@ async def realtime_video(socket: WebSocket) -> None:
     await Viewer(service, Connection(socket, service.config.client_timeout)).serve()
 
 
-def parse(message: str | bytes) -> tuple[Any, dict[str, Any]]:
-    fields = parse_json(message) if isinstance(message, str) else None
-    if not isinstance(fields, dict):
-        raise InputError("a message must be a JSON object, sent as text")
-    return fields.pop("type", None), fields
-
-
 class Viewer:
     entry: Entry
     stream: LiveStream
-    details: Details
+    drive: Drive
 
     def __init__(self, service: Service, connection: Connection) -> None:
         self.service, self.connection = service, connection
         self.binary_messages = 0
         self.stopped_s: float | None = None
+        self.told: dict[str, Any] | None = None
+        self.told_at = 0.0
 
     async def serve(self) -> None:
         code = 1000
@@ -87,29 +74,39 @@ class Viewer:
 
     async def begin(self) -> bool:
         """Start or resume a stream, and say which."""
-        service = self.service
-        with service.intake.arrival():
-            kind, fields = parse(await self.connection.receive_start())
-            if kind == "session.resume":
-                resume = Resume.checked(fields)
-                last = resume.last_generation_chunk_index
-                self.entry = service.streams.resume(
-                    resume.resume_token, self.connection, 0 if last is None else last + 1
-                )
-            elif kind == "session.start":
-                start = Start.flattened(fields)
-                service.admission.check_room()
-                request = await service.intake.request(start, {}, "image_reference", endless=True)
-                session = await asyncio.to_thread(Session, request)
-                pacer = Pacer(start.fps, by_clock=request.frames is None, options=start.streaming_pacing)
-                known = {name for name in start.model_fields_set - NOT_ECHOED if name in Start.model_fields}
-                details = Details(start.format, start.model_dump(include=known - {"streaming_pacing"}))
-                stream = service.live_stream(session, pacer, start.resumable)
-                self.entry = service.streams.add(stream, self.connection, details)
-            else:
-                raise InputError("the first message must be session.start or session.resume", "type")
-        self.stream, self.details = self.entry.stream, self.entry.details
-        return kind == "session.resume"
+        incoming = self.connection.incoming
+        with incoming.arrival():
+            first = await incoming.parse(wire.read_first, await self.connection.receive_start())
+            self.entry = await (self.resume(first) if isinstance(first, wire.Resume) else self.start(first))
+        self.stream = self.entry.stream
+        self.drive = Drive(self.stream.session.chunk_frames)
+        return isinstance(first, wire.Resume)
+
+    async def start(self, start: wire.Start) -> Entry:
+        service, manner = self.service, start.manner()
+        service.streams.check_room(start.replaces)
+        files = {} if start.image_bytes is None else {"image_bytes": await self.upload(start.image_bytes)}
+        request = await service.intake.request(start, files, next(iter(files), "image_reference"), endless=True)
+        session = await asyncio.to_thread(Session, request)
+        parts = service.config, service.admission, service.scheduler, service.metrics
+        return service.streams.start(parts, session, manner, self.connection, start.replaces)
+
+    async def resume(self, resume: wire.Resume) -> Entry:
+        entry = self.service.streams.find(resume.resume_token)
+        next_frame = resume.next_frame(entry.stream)
+        self.service.streams.resume(entry, self.connection, next_frame, resume.keep_token)
+        return entry
+
+    async def upload(self, size: int) -> bytes:
+        with io.BytesIO() as image:
+            while left := size - image.tell():
+                piece = await self.connection.receive_piece()
+                if isinstance(piece, str | LongText) or not min(left, MIN_PIECE_BYTES) <= len(piece) <= left:
+                    expected = f"binary messages of {MIN_PIECE_BYTES} bytes or more"
+                    raise InputError(f"the last {left} bytes of the image must follow, in {expected}", "image_bytes")
+                image.write(piece)
+                await self.connection.send(text("session.upload", received_bytes=image.tell()))
+            return image.getvalue()
 
     async def listen(self) -> None:
         while self.stopped_s is None:
@@ -117,80 +114,98 @@ class Viewer:
             try:
                 if len(message) > MAX_CONTROL_LENGTH:
                     raise Refusal(413, "too_large", f"a control message may have {MAX_CONTROL_LENGTH} characters")
-                reply = await self.handle(*parse(message))
+                reply = await self.handle(*wire.parse(message))
             except (InputError, Refusal) as error:
                 reply = error_text(as_refusal(error), fatal=False)
             if reply is not None:
                 await self.connection.send(reply)
 
     async def handle(self, kind: Any, fields: dict[str, Any]) -> str | None:
+        stream, session = self.stream, self.stream.session
         match kind:
             case "session.interaction":
                 return await self.interact(fields)
+            case "session.step":
+                step = wire.Step.checked(fields)
+                stream.step(step.action(session.chunk_frames), await self.read(step.prompt, "prompt"))
             case "session.ping":
-                return text("session.pong", clock_s=self.stream.session.clock())
+                return text("session.pong", clock_s=session.clock())
             case "session.playback":
-                self.stream.played(Playback.checked(fields).position_seconds)
+                playback = wire.Playback.checked(fields)
+                stream.played(playback.position_seconds, playback.margin_seconds)
             case "session.stop":
-                self.stopped_s = self.stream.session.clock()
-                self.stream.end()
+                self.stopped_s = session.clock()
+                stream.end()
             case _:
-                raise InputError("must be session.interaction, .playback, .ping or .stop once a stream runs", "type")
+                known = "session.interaction, .step, .playback, .ping or .stop"
+                raise InputError(f"must be {known} once a stream runs", "type")
         return None
 
     async def interact(self, fields: dict[str, Any]) -> str:
-        session, seen = self.stream.session, self.details.event_ids
+        session, seen = self.stream.session, self.entry.event_ids
         given = fields["interaction"].get("event_id") if isinstance(fields.get("interaction"), dict) else None
         event_id = given[:200] if isinstance(given, str) else f"event_{secrets.token_hex(8)}"
         try:
-            interaction = InteractionMessage.checked(fields).interaction
+            interaction = wire.InteractionMessage.checked(fields).interaction
             if event_id in seen:
                 conflict = Refusal(409, "event_id_conflict", "event_id: was already used in this stream", "event_id")
                 return error_text(conflict, fatal=False, event_id=event_id)
-            event = interaction.to_event(event_id, session.clock(), session.chunk_frames)
-            if (words := interaction.event.prompt) is not None:
-                prompt = await asyncio.to_thread(read_prompt, self.service.spec, words, "event.prompt")
-                event = replace(event, prompt=prompt)
-            self.stream.push(event)
+            received_s, move = session.clock(), interaction.move(session.chunk_frames, self.drive)
+            prompt = await self.read(interaction.event.prompt, "event.prompt")
+            self.stream.push(Event(event_id, received_s, move, prompt))
+            interaction.steer(self.drive)
         except InputError as error:
-            return error_text(
-                Refusal(400, "interaction_failed", str(error), error.field), fatal=False, event_id=event_id
-            )
-        seen[event_id] = None
-        if len(seen) > REMEMBERED_EVENT_IDS:
-            seen.popitem(last=False)
-        return text("session.interaction.queued", event_id=event_id)
+            failure = Refusal(400, "interaction_failed", str(error), error.field)
+            return error_text(failure, fatal=False, event_id=event_id)
+        self.entry.remember(event_id)
+        warnings = {"warnings": prompt.warnings} if prompt and prompt.warnings else {}
+        return text("session.interaction.queued", event_id=event_id, **warnings)
+
+    async def read(self, words: str | None, field: str) -> Prompt | None:
+        return None if words is None else await asyncio.to_thread(read_prompt, self.service.spec, words, field)
 
     async def play(self, resumed: bool) -> None:
-        stream, size = self.stream, self.stream.session.request.size
+        stream, manner = self.stream, self.stream.manner
         await self.wait_in_queue()
-        first_frame = stream.session.frames_before(stream.next_index)
         encoder = await asyncio.to_thread(
-            make_encoder, self.details.format, *size, stream.pacer.fps, first_frame=first_frame
+            make_encoder, manner.format, *stream.session.request.size, manner.fps, first_frame=stream.outbox.next_frame
         )
-        described = {"format": self.details.format, "codec": encoder.codec, "config": self.details.config}
-        await self.connection.send(start_text(stream, self.entry.token, resumed=resumed, **described))
-        while chunk := await stream.next_chunk():
-            payload = await encode(encoder, chunk)
-            metadata = metadata_text(stream, chunk, payload, self.binary_messages)
+        await self.connection.send(start_text(stream, self.entry.token, resumed=resumed, codec=encoder.codec))
+        while piece := await self.next_piece():
+            payload = await stream.encode(encoder, piece)
+            metadata = metadata_text(stream, piece, payload, self.binary_messages)
             self.binary_messages += 1
             await self.connection.send(metadata, payload.data)
             if stream.viewer is self.connection:
-                stream.sent(chunk, len(payload.data))
+                stream.sent(piece, len(payload.data))
         if stream.error is not None:
             raise stream.error
 
     async def wait_in_queue(self) -> None:
-        stream, told, told_s = self.stream, None, 0.0
+        stream = self.stream
         while position := self.service.admission.position(stream.seat.place):
-            if position != told or stream.session.clock() - told_s > QUEUE_REMINDER_S:
-                told, told_s = position, stream.session.clock()
-                await self.connection.send(text("session.queued", position=position))
+            reason = "slots" if self.service.scheduler.trouble is None else "loading"
+            await self.tell("session.queued", {"position": position, "reason": reason}, QUEUE_REMINDER_S)
             with suppress(TimeoutError):
-                async with asyncio.timeout(QUEUE_POLL_S):
+                async with asyncio.timeout(POLL_S):
                     await stream.seat.place.granted.wait()
         if stream.error is not None:
             raise stream.error
+
+    async def next_piece(self) -> Piece | None:
+        self.told = None
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_S):
+                    return await self.stream.next_piece()
+            if hindrance := self.stream.hindrance:
+                await self.tell("session.waiting", hindrance, WAITING_REMINDER_S)
+
+    async def tell(self, kind: str, fields: dict[str, Any], reminder_s: float) -> None:
+        """Say why nothing comes: when that changes, and now and then."""
+        if fields != self.told or clock.now() - self.told_at > reminder_s:
+            self.told, self.told_at = fields, clock.now()
+            await self.connection.send(text(kind, **fields))
 
     async def say_done(self) -> None:
         latency_s = None if self.stopped_s is None else self.stream.session.clock() - self.stopped_s

@@ -78,5 +78,3 @@ class Metrics:
             self.first_frame.labels(kind).observe(row.sent_s)
         if row.delivery_interval_ms is not None:
             self._interval.observe(row.delivery_interval_ms / 1000)
-        for event in row.events:
-            self.key_to_frame.labels("sent").observe(row.sent_s - event["received_s"])

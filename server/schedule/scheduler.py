@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,10 +14,11 @@ from worldreel.engine.driver.supervisor import Ranks
 from worldreel.engine.errors import InputError, RankError
 from worldreel.engine.ledger.rows import Row, Run
 from worldreel.engine.ledger.store import Ledger
+from worldreel.server import clock
 from worldreel.server.config import ServerConfig
 from worldreel.server.schedule.admission import Admission
 from worldreel.server.schedule.metrics import Metrics
-from worldreel.server.schedule.turns import Seat, choose
+from worldreel.server.schedule.turns import Seat, Turns
 
 log = logging.getLogger("worldreel.scheduler")
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Scheduler:
         self.run: Run | None = None
         self.ranks: Ranks | None = None
         self.trouble: str | None = "the model is loading"  # why the ranks cannot work just now
-        self._seats: set[Seat] = set()
+        self.turns = Turns()
         self._driver: Driver | None = None
         self._at_work: Seat | None = None
         self._wake = asyncio.Event()
@@ -46,11 +46,6 @@ class Scheduler:
     @property
     def ready(self) -> bool:
         return self.trouble is None and not self._admission.draining
-
-    @property
-    def round_s(self) -> float:
-        """How long one chunk for everybody takes."""
-        return sum(seat.cost_s for seat in self._seats)
 
     def restore_progress(self, seat: Seat) -> float | None:
         return self._driver.restore_progress(seat.session) if self._driver else None
@@ -62,7 +57,7 @@ class Scheduler:
             if (fault := seat.fault) is not None:
                 seat.fault = None
                 raise fault
-            seat.turn, seat.asked_at = asyncio.get_running_loop().create_future(), time.monotonic()
+            seat.turn, seat.asked_at = asyncio.get_running_loop().create_future(), clock.now()
             self.seat(seat)
             try:
                 chunk = await seat.turn
@@ -74,7 +69,7 @@ class Scheduler:
 
     def seat(self, seat: Seat) -> None:
         """Put its session in its slot soon. A fork is copied from its source only while that has not moved on."""
-        self._seats.add(seat)
+        self.turns.seats.add(seat)
         self._wake.set()
 
     def delivered(self, seat: Seat, row: Row) -> None:
@@ -127,20 +122,18 @@ class Scheduler:
         return self.run
 
     async def _serve(self, driver: Driver) -> NoReturn:
-        last_clip_at = 0.0
         while True:
             driver.ranks.watch()
-            self._seats = {seat for seat in self._seats if not seat.place.left}
-            for session in driver.held.keys() - {seat.session for seat in self._seats}:
+            self.turns.seats = {seat for seat in self.turns.seats if not seat.place.left}
+            for session in driver.held.keys() - {seat.session for seat in self.turns.seats}:
                 driver.close(session)
-            for seat in self._seats:
+            for seat in self.turns.seats:
                 if seat.session not in driver.held and seat.place.slot is not None:
                     self._at_work = seat
                     driver.open(seat.session, seat.place.slot)
                 seat.needs_text = driver.waits_for_text(seat.session)
-            if chosen := choose(self._seats, time.monotonic(), last_clip_at):
+            if chosen := self.turns.choose():
                 await self._take_turn(driver, chosen)
-                last_clip_at = time.monotonic() if chosen.due is None else last_clip_at
                 continue
             self._wake.clear()
             with suppress(TimeoutError):
@@ -148,7 +141,7 @@ class Scheduler:
                     await self._wake.wait()
 
     async def _take_turn(self, driver: Driver, seat: Seat) -> None:
-        turn, started, loop = seat.turn, time.monotonic(), asyncio.get_running_loop()
+        turn, started, loop = seat.turn, clock.now(), asyncio.get_running_loop()
         assert turn is not None
         try:
             if not driver.begin(seat.session):  # which samples the controls, as late as possible
@@ -166,7 +159,8 @@ class Scheduler:
             if not turn.done():
                 turn.set_result(chunk)
             row = await self._call(driver.finish)
-            self._at_work, seat.cost_s = None, time.monotonic() - started
+            self._at_work = None
+            self.turns.took(seat, None if row is None or row.recalled else clock.now() - started)
             if row is not None:
                 self._metrics.observe_chunk(row, seat.place.kind)
         finally:
@@ -179,7 +173,7 @@ class Scheduler:
         if self._at_work is not None:
             self._at_work.blame += 1
             self._at_work = None
-        for seat in [seat for seat in self._seats if seat.session in held]:
+        for seat in [seat for seat in self.turns.seats if seat.session in held]:
             if seat.turn is not None and not seat.turn.done():
                 seat.turn.set_exception(error)
             else:

@@ -1,32 +1,172 @@
-"""The scheduling policy by itself, where times can be exact."""
+"""The real policy and pacers on a simulated clock, where times can be exact."""
 
+import math
+import random
 from concurrent.futures import Future
 
-from worldreel.server.schedule.admission import Place
-from worldreel.server.schedule.turns import CLIP_PATIENCE_S, Seat, choose
+import pytest
 
-NOW = 100.0
+from worldreel.server.live.pacing import MARGIN_S, Pacer, PacingOptions
+from worldreel.server.schedule.turns import CLIP_PATIENCE_S, Seat, Turns
 
-
-def seat(due_in=None, waited=0.0, asking=True):
-    due = None if due_in is None else lambda: NOW + due_in
-    place = Place("stream" if due else "clip")
-    return Seat(place, None, due, cost_s=0.5, asked_at=NOW - waited, turn=Future() if asking else None)
+FRAMES = 12
+COMMIT = 0.15  # the part of a turn that comes after its frames
+SEEDS = range(12)
 
 
-def test_a_clip_runs_only_if_every_stream_can_still_be_on_time():
-    clip, relaxed, urgent = seat(waited=1), seat(due_in=2), seat(due_in=0.9)
-    assert choose([clip, relaxed], NOW, NOW) is clip
-    assert choose([clip, relaxed, urgent], NOW, NOW) is urgent
-    assert choose([clip, seat(due_in=0.9, asking=False)], NOW, NOW) is None
+class Request:
+    """A stream if it has `fps`, and otherwise a clip. Its first `restoring` turns make no frames."""
+
+    def __init__(self, cost, fps=None, arrives=0.0, chunks=math.inf, restoring=0, by_clock=True):
+        self.cost, self.fps, self.arrives, self.by_clock = cost, fps, arrives, by_clock
+        self.chunks, self.restoring = chunks, restoring
+        self.starts, self.late = [], []
+        self.wants = cost * fps / FRAMES if fps else 0
+
+    def got(self, since, until):
+        return self.cost * sum(since <= start < until for start in self.starts) / (until - since)
 
 
-def test_a_stream_that_waits_for_its_viewer_holds_nobody_up():
-    clip = seat()
-    assert choose([clip, seat(due_in=-1, asking=False)], NOW, NOW) is clip
+def make_seat(turns, tokens=1, **fields):
+    seat = Seat(None, None, **fields)
+    seat.tokens = tokens
+    turns.seats.add(seat)
+    return seat
 
 
-def test_clips_share_one_chunk_in_each_spell_of_patience():
-    late, older, newer = seat(due_in=-1), seat(waited=CLIP_PATIENCE_S + 2), seat(waited=CLIP_PATIENCE_S + 1)
-    assert choose([late, newer, older], NOW, 0) is older
-    assert choose([late, newer], NOW, NOW) is late
+def simulate(requests, seconds, jitter=0.0, seed=0):
+    now, noise = 1.0, random.Random(seed)
+    turns = Turns(lambda: now)
+    coming, running = sorted(requests, key=lambda request: request.arrives), {}
+
+    def ask():
+        """Returns the time until something next happens by itself."""
+        while coming and coming[0].arrives <= now:
+            request = coming.pop(0)
+            seat = make_seat(turns, tokens=round(1000 * request.cost))
+            if request.fps:
+                request.pacer = Pacer(request.fps, request.by_clock, None, lambda: now)
+                seat.period_s, seat.start_by = FRAMES / request.fps, request.pacer.start_by
+            running[seat] = request
+        waits = [coming[0].arrives - now if coming else 1]
+        for seat, request in running.items():
+            if not seat.asking:
+                waits.append(request.pacer.delay(FRAMES, turns.lead_s(seat)) if request.fps else 0)
+                seat.turn, seat.asked_at = Future() if waits[-1] <= 0 else None, now
+        return max(1e-4, min(wait for wait in waits if wait > 0))
+
+    while now < seconds:
+        wait = ask()
+        if (seat := turns.choose()) is None:
+            now += wait
+            continue
+        request, seat.turn = running[seat], None
+        cost = request.cost * noise.uniform(1 - jitter, 1 + jitter)
+        request.starts.append(now)
+        now += (1 - COMMIT) * cost
+        shown = len(request.starts) > request.restoring
+        if request.fps and shown:
+            request.pacer.making.add((1 - COMMIT) * cost)
+            if (request.pacer.made(FRAMES) or 0) < 0:
+                request.late.append(now)
+        now += COMMIT * cost
+        turns.took(seat, cost if shown else None)
+        if len(request.starts) == request.chunks:
+            turns.seats.remove(seat)
+            del running[seat]
+
+
+def streams_that_want(total, rng, count, **options):
+    weights = [rng.uniform(0.2, 1) for _ in range(count)]
+    rates = [rng.choice([8, 16, 24, 30, 48]) for _ in weights]
+    return [
+        Request(total * weight / sum(weights) * FRAMES / fps, fps, rng.uniform(0, 20), **options)
+        for weight, fps in zip(weights, rates, strict=True)
+    ]
+
+
+def some_clips(rng):
+    return [Request(rng.uniform(0.05, 0.5), arrives=rng.uniform(0, 40), chunks=3) for _ in range(rng.randrange(4))]
+
+
+def late_once_settled(stream):
+    """A viewer starts with one chunk in hand, which may be less than a neighbour's turn takes."""
+    return [at for at in stream.late if at > stream.starts[0] + 5]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_if_all_streams_fit_none_is_late_and_every_clip_ends(seed):
+    rng = random.Random(seed)
+    streams = streams_that_want(rng.uniform(0.3, 0.88), rng, rng.randint(1, 4), by_clock=seed % 4 > 0)
+    clips = some_clips(rng)
+    simulate(streams + clips, 100, jitter=0.05, seed=seed)
+    for stream in streams:
+        assert not late_once_settled(stream) and stream.starts[0] < stream.arrives + 5
+    assert all(len(clip.starts) == 3 for clip in clips)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_if_they_do_not_fit_none_gets_less_than_its_share_and_every_clip_ends(seed):
+    rng = random.Random(seed)
+    streams, clips = streams_that_want(rng.uniform(1.1, 3), rng, rng.randint(2, 4)), some_clips(rng)
+    simulate(streams + clips, 140, jitter=0.05, seed=seed)
+    even = (0.9 if clips else 1) / len(streams)  # clips take up to 0.5 s in every 5.5
+    for stream in streams:
+        assert stream.got(40, 140) >= 0.95 * min(stream.wants, even)
+        if stream.wants < 0.9 * even:
+            assert not [at for at in stream.late if at > 40]
+    assert all(len(clip.starts) == 3 for clip in clips)
+
+
+def test_a_greedy_neighbour_does_not_make_a_viewer_late():
+    viewer, greedy = Request(0.3, 16), Request(0.3, 30, arrives=5)
+    simulate([viewer, greedy], 60)
+    assert not viewer.late and greedy.got(10, 60) == pytest.approx(0.6, abs=0.02)
+
+
+def test_a_first_turn_is_not_taken_to_be_free():
+    viewer, clips = Request(0.21, 16), [Request(0.7, arrives=3 + 1.9 * i, chunks=1) for i in range(50)]
+    simulate([viewer, *clips], 110)
+    assert not viewer.late and all(clip.starts for clip in clips)
+
+
+def test_a_restore_uses_only_the_time_that_live_streams_leave():
+    viewer, restored = Request(0.3, 16), Request(0.1, 16, arrives=5, restoring=100, chunks=100)
+    simulate([viewer, restored], 60)
+    assert not viewer.late and restored.starts[-1] < 5 + 1.3 * 10 / (1 - viewer.wants)
+
+
+def test_beside_a_late_stream_clips_share_one_turn_in_each_spell_of_patience():
+    clips = [Request(0.5, arrives=3), Request(0.5, arrives=4)]
+    simulate([Request(0.5, 120), *clips], 30)
+    turns = sorted((start, index) for index, clip in enumerate(clips) for start in clip.starts)
+    assert [index for _, index in turns] == [0, 1, 0, 1] and turns[0][0] >= 3 + CLIP_PATIENCE_S
+
+
+def test_the_ranks_stay_free_for_a_stream_that_is_about_to_ask_but_not_for_one_that_waits_for_its_viewer():
+    turns = Turns(lambda: 100)
+    clip, stream = make_seat(turns, turn=Future(), asked_at=99), make_seat(turns, period_s=0.75)
+    turns.took(stream, 0.5)
+    for start_by, chosen in [(102, clip), (100.4, None), (99, clip)]:
+        stream.start_by = lambda at=start_by: at
+        assert turns.choose() is chosen
+
+
+@pytest.mark.parametrize(("jitter", "most_s"), [(0, 0.005), (0.2, 0.12)])
+def test_a_chunk_starts_as_late_as_its_jitter_allows(jitter, most_s):
+    viewer = Request(0.2, 16)
+    simulate([viewer], 60, jitter)
+    assert not viewer.late
+    assert jitter * 0.17 <= viewer.pacer.making.high - 0.17 + 1e-9 < most_s
+
+
+def test_just_in_time_follows_the_playhead_but_not_one_delayed_report():
+    now = 10.0
+    pacer = Pacer(16, False, PacingOptions(mode="just_in_time"), lambda: now)
+    pacer.making.mean = 0.2
+    pacer.made(16)
+    for now, position_s, due in [(10.2, 0.1, 11.1), (10.4, 0.2, 11.1), (11.0, 0.2, 11.8)]:  # the last stands still
+        pacer.played(position_s)
+        assert now + pacer.delay(12, 0) == pytest.approx(due - 0.2 - MARGIN_S)
+    pacer.made(12)
+    assert pacer.delay(12, 0) is None
