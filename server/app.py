@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from prometheus_client import Gauge
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -14,11 +15,12 @@ from starlette.staticfiles import StaticFiles
 from worldreel.engine.errors import InputError
 from worldreel.server.config import listed
 from worldreel.server.errors import Refusal, as_refusal
-from worldreel.server.routes import realtime, sglang, status, videos
+from worldreel.server.routes import realtime, reference, sglang, status, videos
+from worldreel.server.routes.schema import operation_id, sends
 from worldreel.server.service import Service
-from worldreel.server.web.budget import Budget
 from worldreel.server.web.gate import Gate
 
+ROUTERS = [routes.router for routes in (videos, realtime, sglang, status, reference)]
 PLAYER = Path(__file__).parent / "player"
 PLAYER_POLICY = (
     "default-src 'self'; img-src 'self' blob: data:; media-src 'self' blob:; connect-src 'self' blob: data:; "
@@ -42,19 +44,22 @@ async def refuse(request: Request, error: Exception) -> Response:
 
 
 async def player() -> Response:
+    """The page for playing in a browser."""
     return FileResponse(PLAYER / "index.html", headers={"Content-Security-Policy": PLAYER_POLICY})
 
 
 def make_app(service: Service) -> FastAPI:
-    app = FastAPI(title="Worldreel", openapi_url=None)
+    app = FastAPI(title="Worldreel", openapi_url=None, generate_unique_id_function=operation_id)
     app.state.service = service
-    for routes in (videos, realtime, sglang, status):
-        app.include_router(routes.router)
-    app.get("/")(player)
+    for router in ROUTERS:
+        app.include_router(router)
+    app.get("/", response_class=Response, responses=sends("text/html"), tags=["reference"])(player)
     app.mount("/player", StaticFiles(directory=PLAYER))
     for kind in (Refusal, InputError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
-    budget = Budget(service.config.request_memory_mb * 10**6)
+    budget, registry = service.intake.budget, service.metrics.registry
+    held = Gauge("worldreel_request_memory_bytes", "Held for requests that arrive or wait.", registry=registry)
+    held.set_function(lambda: budget.used)
     app.add_middleware(Gate, service.config, service.tickets, service.metrics, budget)
     if origins := listed(service.config.allow_origins):  # outermost, since a preflight carries no key
         app.add_middleware(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 
 
@@ -20,8 +21,12 @@ class ServerConfig(EngineConfig):
     file_root: Path | None = Field(None, description="The folder whose images and camera paths requests may name.")
     clip_ttl: float = Field(86_400, gt=0, description="Seconds for which a finished clip is kept.")
     clip_storage_gb: float = Field(20, gt=0, description="Beyond this total, the oldest finished clips expire early.")
+    walk_ttl: float = Field(3600, gt=0, description="Seconds for which an ended stream's or an uploaded walk is kept.")
+    walk_storage_gb: float = Field(5, gt=0, description="Beyond this total, the oldest stored walks expire early.")
     client_timeout: float = Field(30, gt=0, description="Seconds that a client may stall an upload or a stream.")
     resume_window: float = Field(30, gt=0, description="Seconds for which a dropped, resumable stream keeps its slot.")
+    restart_window: float = Field(600, gt=0, description="Seconds after a restart in which a stream may be resumed.")
+    fault_timeout: float = Field(600, gt=0, description="Seconds that a live stream waits for ranks to be replaced.")
     stream_timeout: float | None = Field(None, gt=0, description="End any live stream after this many seconds.")
     drain_timeout: float = Field(25, ge=0, description="Seconds that running work gets to finish after SIGTERM.")
     replica: str | None = Field(
@@ -29,8 +34,15 @@ class ServerConfig(EngineConfig):
     )
 
     @property
+    def aliases(self) -> list[str]:
+        return self.model_aliases.replace(",", " ").split()
+
+    @property
     def id_suffix(self) -> str:
         return "" if self.replica is None else f".{self.replica}"
+
+    def serves(self, spec: ModelSpec, name: str) -> bool:
+        return spec.answers_to(name) or name in self.aliases
 
 
 def listed(value: str) -> list[str]:

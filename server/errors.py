@@ -2,12 +2,47 @@
 
 import errno
 import logging
+from dataclasses import dataclass
+from typing import Literal
 
 from starlette.responses import JSONResponse
 
 from worldreel.engine.errors import GenerationError, InputError, RankError
 
 log = logging.getLogger("worldreel.server")
+
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}, 503: {"Retry-After": "5"}}
+MEANINGS = {
+    400: "A field, a parameter or the body cannot be used",
+    401: "The key is missing or wrong",
+    403: "The page's origin is not in --allow-origins",
+    404: "There is no such thing, or it has no content yet",
+    408: "The body came too slowly",
+    409: "The request does not fit the state of what it names",
+    413: "The body or a file is over its limit",
+    415: "The body is not of a type that this route takes",
+    429: "The queue, or the memory for requests, is full: try again",
+    500: "Generation failed, or the server did",
+    503: "The server is loading, draining or overloaded: try again",
+    507: "The server's disk is full or failing",
+}
+
+
+@dataclass
+class Problem:
+    """`code` is stable, `message` is for people, and `param` names the field to blame."""
+
+    message: str
+    type: Literal["invalid_request_error", "server_error"]
+    param: str | None
+    code: str
+
+
+@dataclass
+class ErrorReply:
+    """OpenAI's envelope, which its SDK turns into an exception's fields."""
+
+    error: Problem
 
 
 class Refusal(Exception):
@@ -22,9 +57,7 @@ class Refusal(Exception):
         return {"message": message, "type": kind, "param": param, "code": self.code}
 
     def response(self) -> JSONResponse:
-        """In OpenAI's envelope, which its SDK turns into an exception's fields."""
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}, 503: {"Retry-After": "5"}}
-        return JSONResponse({"error": self.body()}, self.status, headers.get(self.status))
+        return JSONResponse({"error": self.body()}, self.status, HEADERS.get(self.status))
 
 
 def shutting_down() -> Refusal:

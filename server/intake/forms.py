@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
 from python_multipart.exceptions import FormParserError
@@ -14,6 +14,7 @@ from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.image import MAX_IMAGE_BYTES
 from worldreel.engine.inputs.trajectory import MAX_CAMERA_BYTES
 from worldreel.server.errors import Refusal
+from worldreel.server.intake.message import Message
 from worldreel.server.intake.unpack import NOT_UTF8, parse_json, slices
 from worldreel.server.web.incoming import MAX_BODY_BYTES, incoming_of
 
@@ -27,18 +28,27 @@ FILE_LIMITS = {
 }
 JSON, MULTIPART, URLENCODED = "application/json", "multipart/form-data", "application/x-www-form-urlencoded"
 
+M = TypeVar("M", bound=Message)
 Part = tuple[str, str | bytes]  # a name, and a field's text or a file's bytes
 
 
-async def read_body(request: Request) -> tuple[dict[str, Any], dict[str, bytes]]:
-    incoming, kind = incoming_of(request), request.headers.get("content-type", "")
-    return await incoming.parse(lambda body: parse_body(kind, body), await incoming.body())
+async def read_body(request: Request, model: type[M], file_limits: dict[str, int]) -> tuple[M, dict[str, bytes]]:
+    """Its checked fields and its files. Call it within the request's `arrival`."""
+
+    def parse(body: bytes) -> tuple[M, dict[str, bytes]]:
+        fields, files = _parse(request.headers.get("content-type", ""), body, file_limits)
+        checked = model.checked(fields)
+        if unknown := checked.unknown():
+            raise InputError("is not a field that this server knows", unknown[0])
+        return checked, files
+
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise Refusal(415, "unsupported_media_type", "Content-Encoding: send the body uncompressed")
+    incoming = incoming_of(request)
+    return await incoming.parse(parse, await incoming.body())
 
 
-def parse_body(
-    content_type: str, body: bytes, file_limits: dict[str, int] = FILE_LIMITS
-) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Its fields and its files. Slow for a large body: call it off the event loop."""
+def _parse(content_type: str, body: bytes, file_limits: dict[str, int]) -> tuple[dict[str, Any], dict[str, bytes]]:
     kind = content_type.partition(";")[0].strip().lower()
     if kind == JSON:
         value = parse_json(body, "body")

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,20 +36,23 @@ class Sources:
             pass  # the same answer as for any other bad name, which reveals nothing about the disk
         raise InputError(f"{name[:200]!r} is not in the server's file root", field)
 
-    async def image(self, source: str, field: str) -> bytes:
+    async def image(self, source: str, field: str, count: Callable[[int], None] = lambda size: None) -> bytes:
+        """`count` hears of bytes before they are held, and may refuse them by raising."""
         scheme = source[:10].partition(":")[0].lower()
         if scheme == "data":
-            return await asyncio.to_thread(_decode, source, field)
+            count(len(source) * 3 // 4)
+            return await asyncio.to_thread(decode_data_url, source, field)
         if scheme in ("http", "https"):
-            return await self._fetch(source, field)
+            return await self._fetch(source, field, count)
         try:
-            with self.path(source, field).open("rb") as file:
-                return await asyncio.to_thread(file.read, MAX_IMAGE_BYTES + 1)
+            with (path := self.path(source, field)).open("rb") as file:
+                count(size := min(path.stat().st_size, MAX_IMAGE_BYTES + 1))
+                return await asyncio.to_thread(file.read, size)
         except OSError as error:
             raise InputError(f"cannot be read: {error.strerror}", field) from error
 
-    async def _fetch(self, source: str, field: str) -> bytes:
-        data = bytearray()
+    async def _fetch(self, source: str, field: str, count: Callable[[int], None]) -> bytes:
+        data = io.BytesIO()
         try:
             url = httpx.URL(source)
             if url.host not in self._hosts:
@@ -58,20 +62,21 @@ class Sources:
             if not 0 <= (url.port or 0) <= 65535:
                 raise InputError("the URL's port is out of range", field)
             # Redirects are not followed, since they could lead to any host. Raw bytes cannot be a compression bomb.
-            client = httpx.AsyncClient(headers={"Accept-Encoding": "identity"})
+            client = await asyncio.to_thread(httpx.AsyncClient, headers={"Accept-Encoding": "identity"})
             async with asyncio.timeout(FETCH_S), client, client.stream("GET", url) as response:
                 if response.status_code != 200:
                     raise InputError(f"the URL answered with status {response.status_code}", field)
                 async for part in response.aiter_raw():
-                    data += part
-                    if len(data) > MAX_IMAGE_BYTES:
+                    count(len(part))
+                    data.write(part)
+                    if data.tell() > MAX_IMAGE_BYTES:
                         break  # enough to be refused
         except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, UnicodeError) as error:
             raise InputError(f"the URL could not be fetched ({type(error).__name__})", field) from error
-        return bytes(data)
+        return data.getvalue()
 
 
-def _decode(url: str, field: str) -> bytes:
+def decode_data_url(url: str, field: str) -> bytes:
     """Of either alphabet, with or without padding and line breaks."""
     start, image, rest = url.find(",", 0, 1000) + 1, io.BytesIO(), b""
     with suppress(ValueError):

@@ -1,9 +1,9 @@
 """WS /v1/realtime_video/generate: the same live stream, for SGLang's clients."""
 
 import asyncio
-import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.camera import Rig
 from worldreel.engine.inputs.controls import Event, Move, key_script
 from worldreel.engine.inputs.prompt import read_prompt
+from worldreel.engine.inputs.request import Request
+from worldreel.server import clock
 from worldreel.server.errors import Refusal, as_refusal
 from worldreel.server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
 from worldreel.server.live.pacing import Pacer
@@ -34,6 +36,7 @@ async def generate(socket: WebSocket) -> None:
 class Adapter:
     stream: LiveStream
     batches: wire.Batches
+    request: Request  # the budget counts its image for as long as it is kept
 
     def __init__(self, service: Service, connection: Connection) -> None:
         self.service, self.connection = service, connection
@@ -62,26 +65,27 @@ class Adapter:
 
     async def begin(self) -> None:
         """A bad `init` may be followed by another, until the deadline for starting."""
-        started_at, problem = time.monotonic(), None
-        with self.service.intake.arrival():
+        started_at, problem = clock.now(), None
+        parse_init = partial(wire.parse_init, spec=self.service.spec)
+        with self.connection.incoming.arrival():
             while True:
                 try:
                     message = await self.connection.receive_start(started_at)
                 except Refusal as refusal:
                     raise problem or refusal from None  # the browser client shows only the last error
                 try:
-                    return await self.start(wire.Init.checked(wire.parse(message, "init")))
+                    return await self.start(await self.connection.incoming.parse(parse_init, message))
                 except InputError as error:
-                    problem = as_refusal(error)
+                    problem = as_refusal(InputError(error.reason, wire.THEIR_NAMES.get(error.field or "", error.field)))
                     await self.connection.send(wire.error_message(problem))
 
     async def start(self, init: wire.Init) -> None:
-        service, params = self.service, init.for_model(self.service.spec)
+        service = self.service
         service.admission.check_room()
         files = {"first_frame": init.first_frame} if isinstance(init.first_frame, bytes) else {}
-        request = await service.intake.request(params, files, "first_frame", endless=True)
+        self.request = request = await service.intake.request(init, files, "first_frame", endless=True)
         if init.condition_inputs.camera_actions:  # which do not set the length in this protocol
-            request = replace(request, frames=params.num_frames)
+            request = replace(request, frames=init.num_frames)
         session = await asyncio.to_thread(Session, request)
         self.batches = wire.Batches(init, request.size)
         pacer = Pacer(init.fps, by_clock=init.realtime_output_pacing or request.frames is None, options=None)

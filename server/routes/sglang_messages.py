@@ -27,12 +27,13 @@ from worldreel.server.video.live import Payload, make_encoder
 MAX_INTEGER = 2**32 - 1
 INLINE_BYTES = 2**16  # a payload of this size or more is a message of its own
 CONTENT_TYPES = {"raw": "application/x-raw-rgb", "webp": "image/webp", "jpeg": "image/jpeg"}
+THEIR_NAMES = {"sink": "realtime_causal_sink_size", "window": "realtime_causal_kv_cache_num_frames"}
 
 Script = list[list[str]]  # the keys held in each latent frame
 
 
 def parse(message: str | bytes, expected: str) -> dict[str, Any]:
-    fields = parse_msgpack(message) if isinstance(message, bytes) else None
+    fields = parse_msgpack(message) if type(message) is bytes else None
     if not isinstance(fields, dict):
         raise InputError("a message must be a MessagePack map, sent as binary")
     if fields.pop("type", None) != expected:
@@ -60,8 +61,6 @@ class Init(VideoParams):
     realtime_output_pacing: bool = False
     realtime_causal_sink_size: Integer | None = None
     realtime_causal_kv_cache_num_frames: Integer | None = None
-    enable_frame_interpolation: bool = False
-    enable_upscaling: bool = False
 
     def image_source(self) -> tuple[str, str] | None:
         other = super().image_source()
@@ -71,15 +70,11 @@ class Init(VideoParams):
 
     def for_model(self, spec: ModelSpec) -> Self:
         """A copy whose common fields mean what they mean on every other route."""
-        for name in ("enable_frame_interpolation", "enable_upscaling"):
-            if getattr(self, name):
-                raise InputError("is not supported; turn it off", name)
         if unknown := self.condition_inputs.unknown():
             raise InputError("is not supported", f"condition_inputs.{unknown[0]}")
         frames = self.max_chunks and video_frames(self.max_chunks * (self.chunk_frames or spec.preset.chunk_frames))
-        changes: dict[str, Any] = {"num_frames": frames, "seconds": None, "output_compression": None}
-        own = {"sink": self.realtime_causal_sink_size, "window": self.realtime_causal_kv_cache_num_frames}
-        changes |= {name: value for name, value in own.items() if value is not None}
+        changes: dict[str, Any] = {"num_frames": frames, "seconds": None, "model": None}  # clients send their own
+        changes |= {ours: value for ours, name in THEIR_NAMES.items() if (value := getattr(self, name)) is not None}
         if (self.size, self.width, self.height) == (None, None, None):
             changes["size"] = "832x480"
         if script := self.condition_inputs.camera_actions:
@@ -87,6 +82,10 @@ class Init(VideoParams):
                 raise InputError("cannot be given together with condition_inputs.camera_actions", "actions")
             changes["actions"] = ",".join(known_keys(keys) or "-" for keys in script)
         return self.model_copy(update=changes)
+
+
+def parse_init(message: str | bytes, spec: ModelSpec) -> Init:
+    return Init.checked(parse(message, "init")).for_model(spec)
 
 
 class Transition(Message):

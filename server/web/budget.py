@@ -4,19 +4,21 @@ import asyncio
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from contextvars import copy_context
+from dataclasses import is_dataclass
+from itertools import chain
 from typing import Any, Self, TypeVar
 
 import numpy as np
+from pydantic import BaseModel
 
 from worldreel.server.errors import Refusal
 
 T = TypeVar("T")
 
-MAX_ARRIVING = 64
+MAX_AWAITED, MAX_ARRIVALS = 64, 128
 NEVER_REFUSED_BYTES = 64 * 1024  # so that a full budget costs no viewer a key press
 HEAVY_BYTES = 2**20
 
@@ -25,29 +27,24 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.claims: dict[Claim, int] = {}
-        self._arriving = 0
+        self.arrivals = 0  # requests that have begun and are not yet accepted
+        self.awaited = 0  # those of them that wait for their client
         self._light, self._heavy = ThreadPoolExecutor(2, "intake"), ThreadPoolExecutor(1, "intake-heavy")
 
     @property
     def used(self) -> int:
         return sum(self.claims.values())
 
-    @contextmanager
-    def arrival(self) -> Iterator[None]:
-        if self._arriving >= MAX_ARRIVING:
-            raise Refusal(429, "queue_full", f"{MAX_ARRIVING} other requests are still being received")
-        self._arriving += 1
-        try:
-            yield
-        finally:
-            self._arriving -= 1
+    def check_arrivals(self) -> None:
+        """Even a request that holds no bytes holds a connection, and perhaps another to fetch its image."""
+        if self.awaited >= MAX_AWAITED or self.arrivals >= MAX_ARRIVALS:
+            raise Refusal(429, "queue_full", "too many other requests are still being received; try again shortly")
 
-    def keep(self, value: object) -> None:
-        """Count the arrays in a checked request for as long as anything refers to them."""
-        for array in [part for part in _parts(value) if isinstance(part, np.ndarray)]:
-            claim = Claim(self)
-            claim.add(array.nbytes)
-            weakref.finalize(array, claim.release)
+    def keep(self, holder: object, size: int) -> None:
+        """Count `size` for as long as anything refers to `holder`."""
+        claim = Claim(self)
+        claim.add(size)
+        weakref.finalize(holder, claim.release)
 
     async def work(self, function: Callable[..., T], *args: Any, heavy: bool) -> T:
         """Run off the event loop. Heavy work needs many times its input for a moment, so it runs one at a time."""
@@ -92,20 +89,14 @@ class Claim:
 
 
 def weight(value: object) -> int:
-    """The memory that a parsed message takes, which can be twenty times its length."""
-    return sum(map(sys.getsizeof, _parts(value)))
-
-
-def _parts(value: object) -> Iterator[object]:
-    """A value and everything in it, through containers, dataclasses and pydantic models."""
-    yield value
+    """The memory of a value and all that is in it. A parsed message can take twenty times its length."""
+    inner: Iterable[object] = ()
+    if isinstance(value, np.ndarray):
+        return value.nbytes
     if isinstance(value, dict):
-        inner: Any = [*value, *value.values()]
+        inner = chain(value, value.values())
     elif isinstance(value, list | tuple):
         inner = value
-    elif hasattr(value, "__dataclass_fields__") or hasattr(value, "model_extra"):
-        inner = [vars(value), getattr(value, "model_extra", None)]
-    else:
-        return
-    for part in inner:
-        yield from _parts(part)
+    elif is_dataclass(value) or isinstance(value, BaseModel):
+        inner = vars(value), getattr(value, "model_extra", None)
+    return sys.getsizeof(value) + sum(map(weight, inner))

@@ -41,12 +41,15 @@ class Incoming:
     @contextmanager
     def arrival(self) -> Iterator[None]:
         """All that is received and parsed within stays in the budget until the end."""
-        with self._budget.arrival(), self._claim:
-            self._arriving = True
-            try:
-                yield
-            finally:
-                self._arriving = False
+        self._budget.check_arrivals()
+        self._budget.arrivals += 1
+        self._arriving = True
+        try:
+            yield
+        finally:
+            self._budget.arrivals -= 1
+            self._arriving = False
+            self._claim.release()
 
     async def parse(self, function: Callable[[Data], T], data: Data) -> T:
         """`function(data)`, off the event loop. The budget counts the larger of the data and the result."""
@@ -66,7 +69,7 @@ class Incoming:
         behind = clock.now() - self._started_at - self._received / MIN_UPLOAD_BYTES_PER_S
         try:
             async with asyncio.timeout(self._patience_s - max(behind, 0)):
-                return self._count(await self._receive())
+                return self._count(await self._from_client())
         except TimeoutError:
             self.unfinished = False
             raise Refusal(408, "client_timeout", "the request came too slowly") from None
@@ -82,7 +85,7 @@ class Incoming:
         if self._first is None:
             if not self._arriving:
                 self._claim.release()
-            self._first = await self._receive()
+            self._first = await self._from_client()
             self._received, self._started_at = 0, clock.now()
 
     async def message(self) -> Message:
@@ -96,7 +99,7 @@ class Incoming:
             data = await self._gather(self._count(first))
             if not first["is_text"]:
                 return {"type": "websocket.receive", "bytes": data}
-            text = data.decode()
+            text = await self._budget.work(LongText, data, heavy=True) if len(data) > HEAVY_BYTES else data.decode()
             return {"type": "websocket.receive", "text": text}
         except ClientDisconnect:
             return {"type": "websocket.disconnect", "code": 1006}
@@ -111,6 +114,13 @@ class Incoming:
 
     def close(self) -> None:
         self._claim.release()
+
+    async def _from_client(self) -> Message:
+        self._budget.awaited += (counted := self._arriving)
+        try:
+            return await self._receive()
+        finally:
+            self._budget.awaited -= counted
 
     async def _gather(self, piece: Message) -> bytes:
         with io.BytesIO() as whole:

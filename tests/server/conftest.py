@@ -1,16 +1,17 @@
-"""Servers that the protocol tests share. Each has one rank and the tiny model."""
+"""Servers that the protocol tests share. Each has one rank."""
 
 import shutil
 
 import pytest
 
-from tests.harness import GOLDEN, Server
+from tests.harness import GOLDEN, QUICK, Server
 
 
 @pytest.fixture(scope="session")
 def plain(tmp_path_factory):
-    """No key, and nothing switched on. The limits are low, so that no request that it accepts is slow."""
-    with Server(tmp_path_factory.mktemp("plain"), max_size="160x96", max_frames=45) as server:
+    """The quick model, no key, and no access allowed. The limits are low, so that no request is slow."""
+    options = {"max_size": "160x96", "max_frames": 45, "model_aliases": "one,alias/two"}
+    with Server(tmp_path_factory.mktemp("plain"), model=QUICK, **options) as server:
         yield server
 
 

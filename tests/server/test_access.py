@@ -11,10 +11,10 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from tests.harness import GOLDEN, IMAGE, wait_for
-from worldreel.server.routes import realtime, sglang, status, videos
+from worldreel.server.app import ROUTERS
 from worldreel.server.web import gate
 
-ROUTES = [route for module in (realtime, sglang, status, videos) for route in module.router.routes]
+ROUTES = [route for router in ROUTERS for route in router.routes]
 SOCKETS = [route.path for route in ROUTES if not hasattr(route, "methods")]
 FRIEND, STRANGER = "http://friend.test", "http://stranger.test"  # only ever sent as a header
 
@@ -69,6 +69,8 @@ def test_the_key_guards_every_route_but_the_probes_and_the_player(locked, author
             response = stranger.request(method, path)
             if path in ("/", "/health", "/ready", "/player/index.html"):
                 assert response.status_code == 200, path
+            elif method == "HEAD":
+                assert response.status_code == 401, path
             else:
                 assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key"), path
         for path in ("/player/%2e%2e/v1/models", "/player/%2e%2e/app.py", "/health/%2e%2e/metrics"):
@@ -86,6 +88,28 @@ def test_a_ticket_opens_one_socket_and_nothing_else(locked, path):
     attempts = [handshake(locked, f"{path}?ticket={name}", additional_headers={}) for name in ("x", ticket, ticket)]
     assert attempts == [401, 101, 401]
     assert ticket not in locked.log
+
+
+def test_a_signed_address_reads_one_clip_and_nothing_else(locked):
+    first, second = (locked.finished_job(locked.post_clip(size="16x16", num_frames=1).json()["id"]) for _ in range(2))
+    url = first["content_url"]
+    path, _, query = url.partition("?")
+    with httpx.Client(base_url=locked.url) as page:
+        assert page.get(url).content == locked.http.get(path).content
+        assert page.get(url, headers={"range": "bytes=4-7"}).content == b"ftyp"
+        assert page.get(f"{url}&variant=thumbnail").headers["content-type"] == "image/webp"
+        others = url.replace(first["id"], second["id"]), url.replace("/content", ""), f"/v1/videos?{query}"
+        for other in (*others, url.replace("=", "=9"), f"{path}?signature=%FF", path):
+            assert page.get(other).status_code == 401, other
+        assert page.delete(url).status_code == 401
+    assert query not in locked.log
+
+
+def test_a_signed_address_expires(monkeypatch):
+    tickets = gate.Tickets()
+    fresh = tickets.signed("/a")
+    monkeypatch.setattr(gate, "SIGNED_S", -1)
+    assert [tickets.opens("/a", url.partition("=")[2]) for url in (fresh, tickets.signed("/a"))] == [True, False]
 
 
 def test_a_ticket_expires(monkeypatch):
@@ -116,7 +140,7 @@ def test_cors_answers_allowed_origins_only(plain, locked):
         preflight = httpx.options(f"{server.url}/v1/videos", headers=asking | {"Origin": origin})
         assert preflight.is_success == bool(expected)
         models = server.http.get("/v1/models", headers={"Origin": origin})
-        assert models.json()["data"][0]["id"] == str(GOLDEN / "checkpoint")
+        assert models.json()["data"][0]["id"] in ("quick", "checkpoint")
         for response in (preflight, models):
             assert response.headers.get("access-control-allow-origin") == expected
 

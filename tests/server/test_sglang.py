@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 from websockets.exceptions import ConnectionClosedError, ConnectionClosedOK
 
-from tests.harness import IMAGE, IMAGE_URL, MODEL, wait_for
+from tests.harness import IMAGE, IMAGE_URL, wait_for
 
 INIT = {"type": "init", "prompt": "a lake", "first_frame": IMAGE, "size": "96x64", "seed": 1}
 BROWSER = {
-    "model": str(MODEL),
+    "model": "robbyant/lingbot-world-fast-diffusers",
     "fps": 25,
     "num_frames": 9,
     "num_inference_steps": 4,
@@ -115,14 +115,14 @@ def test_raw_frames_are_the_native_streams_and_max_chunks_closes_it(plain):
     assert len(plain.http.get(f"/v1/sessions/{stats['session_id']}/ledger").json()["data"]) == 3
 
 
-def test_the_browsers_own_init_streams_webp_until_it_closes(locked):
-    with browser(locked, **BROWSER, condition_inputs={"camera_actions": [["w"]]}) as client:
+def test_the_browsers_own_init_streams_webp_until_it_closes(plain):
+    with browser(plain, **BROWSER, condition_inputs={"camera_actions": [["w"]]}) as client:
         chunks = [client.chunk()[0] for _ in range(2)]  # neither num_frames nor the script ends it
     assert [[batch["num_frames"] for batch in batches] for batches in chunks] == [[6, 3], [6, 6]]
     header = chunks[0][0]
     assert (header["content_type"], header["format"], header["encoding"]) == ("image/webp", "webp", "webp")
     assert [(image.format, image.size) for image in images(header)] == [("WEBP", (96, 64))] * 6
-    wait_for(lambda: locked.metric("requests_running") == 0)
+    wait_for(lambda: plain.metric("requests_running") == 0)
 
 
 def test_jpeg_previews_have_the_width_and_quality_asked_for(plain):
@@ -197,7 +197,7 @@ def test_the_queue_is_silent_and_beyond_it_is_code_1008(locked):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"realtime_causal_kv_cache_num_frames": 24}, "--window 24"),
+        ({"realtime_causal_kv_cache_num_frames": 24}, "realtime_causal_kv_cache_num_frames: "),
         ({"realtime_causal_kv_cache_num_frames": 45}, "--window 45"),
         ({"flow_shift": 300}, "flow_shift: "),
         ({"enable_upscaling": True}, "enable_upscaling: "),

@@ -10,7 +10,7 @@ import openai
 import pytest
 from PIL import Image
 
-from tests.harness import GOLDEN, IMAGE, IMAGE_URL, MODEL
+from tests.harness import GOLDEN, IMAGE, IMAGE_URL, QUICK, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK's, about OpenAI's own service
 
@@ -41,9 +41,9 @@ def error_of(response, status=400):
     return response.json()["error"]
 
 
-def test_a_clips_life_through_the_sdk(videos):
+def test_a_clips_life_through_the_sdk(plain, videos):
     fields = {"prompt": "a lake", "input_reference": IMAGE, "size": "96x64"}
-    created = videos.create(**fields, model=str(MODEL), seconds="1", extra_body={"fps": 24})
+    created = videos.create(**fields, model=str(QUICK), seconds="1", extra_body={"fps": 24})
     assert (created.object, created.seconds, created.prompt) == ("video", "1", "a lake")
     assert created.status in ("queued", "in_progress") and isinstance(created.seed, int)
     polled = videos.with_raw_response.retrieve(created.id)
@@ -53,9 +53,13 @@ def test_a_clips_life_through_the_sdk(videos):
     assert video.created_at <= video.completed_at < video.expires_at
     frames, rate = frames_and_rate(videos.download_content(video.id).read())
     assert (frames.shape, rate) == ((24, 64, 96, 3), 24)  # three chunks, trimmed
+    picture = Image.open(io.BytesIO(videos.download_content(video.id, variant="thumbnail").read()))
+    assert picture.format == "WEBP" and np.abs(np.array(picture) - frames[0].astype(int)).mean() < 8
     with pytest.raises(openai.BadRequestError) as refused:
-        videos.download_content(video.id, variant="thumbnail")
+        videos.download_content(video.id, variant="spritesheet")
     assert refused.value.param == "variant"
+    head = plain.http.head(video.content_url)
+    assert (head.status_code, head.headers["content-length"], head.content) == (200, str(video.bytes), b"")
 
     deleted = videos.delete(video.id)
     assert (deleted.id, deleted.deleted, deleted.object) == (video.id, True, "video.deleted")
@@ -91,7 +95,23 @@ def test_the_sdks_other_methods_are_refused_in_its_envelope(videos):
     for call in (lambda: videos.remix("video_1", prompt="x"), lambda: videos.edit(prompt="x", video=b"x")):
         with pytest.raises(openai.APIStatusError) as refused:
             call()
-        assert refused.value.code in ("not_found", "method_not_allowed")
+        assert refused.value.code == "not_found" and "cannot remix or edit" in refused.value.message
+
+
+def test_the_sdk_retrieves_the_model_by_any_of_its_names(plain):
+    with openai.OpenAI(base_url=f"{plain.url}/v1", api_key="unused", max_retries=0) as client:
+        (model,) = client.models.list()
+        assert client.models.retrieve(model.id) == client.models.retrieve("alias/two") == model
+        with pytest.raises(openai.NotFoundError):
+            client.models.retrieve("sora-2")
+    assert plain.http.get("/v1/model_info").json() == {"model_path": model.id}
+
+
+def test_sessions_are_listed_newest_first(plain):
+    made = [plain.post_clip(SYNC, size="16x16", num_frames=1).headers["x-session-id"] for _ in range(2)]
+    wait_for(lambda: plain.http.get("/v1/sessions?limit=1").json()["last_id"] == made[1])
+    page = plain.http.get(f"/v1/sessions?limit=1&after={made[1]}").json()
+    assert [(found["id"], found["size"], found["chunks"]) for found in page["data"]] == [(made[0], "16x16", 1)]
 
 
 def test_every_way_to_send_a_request_gives_the_same_clip(plain):
@@ -112,7 +132,7 @@ def test_sync_reports_in_headers_and_keeps_nothing(plain):
     response = plain.post_clip(SYNC, seed=None, num_frames=2, actions="w*9")
     headers = response.headers
     assert len(frames_and_rate(mp4(response))[0]) == 2
-    assert (headers["x-model"], headers["x-size"]) == (str(MODEL), "96x64")
+    assert (headers["x-model"], headers["x-size"]) == (plain.http.get("/v1/models").json()["data"][0]["id"], "96x64")
     assert float(headers["x-inference-time-s"]) > 0 and float(headers["x-peak-memory-mb"]) > 0
     assert json.loads(headers["x-stage-durations"])["denoise"] > 0
     assert "only the first 2" in json.loads(headers["x-warnings"])[0]
@@ -183,6 +203,8 @@ def test_bodies_that_are_not_what_they_claim(plain):
     assert "UTF-8" in error_of(post(b"prompt=caf%E9", form))["message"]
     assert "twice" in error_of(post(b"prompt=a&prompt=b", form))["message"]
     assert error_of(post(IMAGE, "image/png"), 415)["code"] == "unsupported_media_type"
+    zipped = plain.http.post("/v1/videos", json=SHORT, headers={"content-encoding": "gzip"})
+    assert "uncompressed" in error_of(zipped, 415)["message"]
     assert error_of(post("[]", "application/json"))["param"] == "body"
 
 
@@ -190,6 +212,27 @@ def test_text_that_curl_sends_unescaped_is_read_as_utf8(plain):
     body = "prompt=café 湖&num_frames=1&size=16x16&" + str(httpx.QueryParams(reference_url=IMAGE_URL))
     headers = {"content-type": "application/x-www-form-urlencoded"}
     assert plain.http.post("/v1/videos", content=body.encode(), headers=headers).json()["prompt"] == "café 湖"
+
+
+def test_text_that_is_not_utf8_is_refused_as_such_in_every_encoding(plain):
+    def part(data, label=None):
+        return plain.post_clip(prompt=None, size="16x16", num_frames=1, files={"prompt": (None, data, label)})
+
+    def body(content, kind="application/json"):
+        return plain.http.post("/v1/videos", content=content, headers={"content-type": kind})
+
+    lake = '{"prompt": "湖泊"}'.encode("gbk")
+    for response in (
+        part("湖泊".encode("gbk")),
+        part("café".encode("latin-1"), "text/plain; charset=latin-1"),
+        part("a lake".encode("utf-16-le"), "text/plain; charset=utf-16le"),  # which is valid UTF-8 too
+        body(lake),
+        body(lake.ljust(2**21)),
+        body(b"prompt=%BA%FE", "application/x-www-form-urlencoded"),
+    ):
+        assert "UTF-8" in error_of(response)["message"]
+    assert part("\ufeff湖泊".encode()).json()["prompt"] == "湖泊"
+    assert part(b"a lake", "text/plain; charset=ISO-8859-1").json()["prompt"] == "a lake"
 
 
 def test_requests_at_the_limits_are_served(plain):
