@@ -1,28 +1,37 @@
 """What Python callers and the command line give, as a request for an engine or as fields for a server."""
 
+import base64
 import io
-from collections.abc import Sequence
+import json
+import logging
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import PresetOptions
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.image import MAX_IMAGE_BYTES, read_image
-from worldreel.engine.inputs.keys import held_keys, parse_actions
+from worldreel.engine.inputs.keys import parse_actions, parse_entry
 from worldreel.engine.inputs.prompt import check_prompt
 from worldreel.engine.inputs.request import Request, make_request
-from worldreel.engine.inputs.trajectory import load_trajectory
+from worldreel.engine.inputs.timing import DEFAULT_FPS, MAX_FPS, parse_prompts
+from worldreel.engine.inputs.trajectory import Trajectory, as_npz, from_document, load_trajectory, renamed
 from worldreel.engine.inputs.walk import Walk
 from worldreel.engine.inputs.walk_file import load_walk
 from worldreel.engine.shapes import Size, parse_size
 
+log = logging.getLogger("worldreel")
+
 ImageLike = str | PathLike | bytes | np.ndarray | Image.Image
 Actions = str | Sequence[str]
+TrajectoryLike = str | PathLike | ArrayLike | Mapping[str, Any]
+Prompts = Mapping[Any, str] | Sequence[Any]
 FIELD_NAMES = {"shift": "flow_shift", "steps": "num_inference_steps", "frames": "num_frames"}  # over HTTP
 
 
@@ -31,9 +40,15 @@ class Shot(TypedDict, total=False):
 
     size: str | tuple[int, int] | None
     frames: int | None
+    seconds: float | None
     seed: int | None
+    prompts: Prompts | None  # by their time in seconds
+    fit: str | None
+    fov: float | None
     actions: Actions | None
-    trajectory: str | PathLike | None
+    trajectory: TrajectoryLike | None
+    speed: float | None
+    scale: float | None
     walk: str | PathLike | Walk | None
     at: int | None
     sink: int | None
@@ -50,37 +65,59 @@ def _given(shot: Shot) -> dict[str, Any]:
     given: dict[str, Any] = {name: value for name, value in shot.items() if value is not None}
     if "flow_shift" in given and given.setdefault("shift", shift := given.pop("flow_shift")) != shift:
         raise InputError("disagrees with shift", "flow_shift")
+    if "trajectory" in given:
+        given["trajectory"] = _trajectory(given["trajectory"])
+    if not isinstance(given.get("actions", ""), str):
+        given["keys"] = [parse_entry(entry, "actions") for entry in given.pop("actions")]
     return given
 
 
+def _trajectory(value: TrajectoryLike) -> Trajectory:
+    if isinstance(value, str | PathLike):
+        path = load_trajectory(Path(value).expanduser())
+    else:
+        try:
+            path = from_document(value)
+        except InputError as error:
+            raise renamed(error, "trajectory") from None
+    if taken_for := path.describe():
+        log.warning("trajectory: read as %s", taken_for)
+    return path
+
+
 def to_request(
-    spec: ModelSpec, largest: Size, prompt: str | None, image: ImageLike | None, shot: Shot, endless: bool
+    spec: ModelSpec,
+    largest: Size,
+    prompt: str | None,
+    image: ImageLike | None,
+    shot: Shot,
+    endless: bool,
+    fps: int = DEFAULT_FPS,
 ) -> Request:
     given = _given(shot)
     preset = PresetOptions.checked(**{name: given.pop(name, None) for name in PresetOptions.model_fields})
-    keys = action_list(given.pop("actions", None))
-    if "trajectory" in given:
-        given["trajectory"] = load_trajectory(Path(given["trajectory"]).expanduser())
     if not isinstance(given.get("walk"), Walk | None):
         given["walk"] = load_walk(Path(given["walk"]).expanduser())
     picture = None if image is None else image_array(image)
-    return make_request(spec, largest, prompt=prompt, image=picture, keys=keys, preset=preset, endless=endless, **given)
+    return make_request(spec, largest, prompt=prompt, image=picture, preset=preset, endless=endless, fps=fps, **given)
 
 
 def to_fields(prompt: str | None, shot: Shot) -> tuple[dict[str, Any], dict[str, bytes]]:
     """A request's fields and file parts. `walk` is left as it was given, for the client to upload."""
-    given, files = _given(shot), {}
+    given = _given(shot)
     if prompt is not None:
         given["prompt"] = check_prompt(prompt)
     if "size" in given:
         given["size"] = str(parse_size(given["size"]))
-    if keys := action_list(given.pop("actions", None)):
+    if keys := given.pop("keys", None):
         given["actions"] = ",".join(entry or "-" for entry in keys)
-    if "trajectory" in given:
-        for name, array in vars(load_trajectory(Path(given.pop("trajectory")).expanduser())).items():
-            np.save(file := io.BytesIO(), array)
-            files[name] = file.getvalue()
-    return {FIELD_NAMES.get(name, name): value for name, value in given.items()}, files
+    elif "actions" in given:
+        parse_actions(given["actions"], fps=MAX_FPS)  # a mistake shows before anything is uploaded
+    if "prompts" in given:
+        given["prompts"] = json.dumps(parse_prompts(given["prompts"]))
+    if "trajectory" in given:  # as a field, which a stream's first message can carry too
+        given["trajectory"] = f"data:;base64,{base64.b64encode(as_npz(given['trajectory'])).decode()}"
+    return {FIELD_NAMES.get(name, name): value for name, value in given.items()}, {}
 
 
 def image_bytes(image: ImageLike) -> bytes:
@@ -109,10 +146,3 @@ def image_array(image: ImageLike) -> np.ndarray:
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
         raise InputError(f"an array must be uint8 (H, W, 3), not {image.dtype} {image.shape}", "image")
     return image
-
-
-def action_list(actions: Actions | None) -> list[str]:
-    """One entry of held keys for each latent frame."""
-    if isinstance(actions, str):
-        return parse_actions(actions)
-    return [held_keys(entry, "actions") for entry in actions or ()]

@@ -115,19 +115,3 @@ class Rig:
         self.pose, self.pitch = pose, math.degrees(math.asin(np.clip(-pose[1, 2], -1, 1)))
         # Rounding makes equal moves equal to the bit, which lets the ranks reuse their camera results.
         return motion.round(10) + 0.0
-
-
-def resample(poses: np.ndarray, count: int) -> np.ndarray:
-    """Poses spread evenly from the first to the last."""
-    places = (divmod(i * (len(poses) - 1), max(count - 1, 1)) for i in range(count))
-    return np.stack([blend(poses[i], poses[i + 1], rest / (count - 1)) if rest else poses[i] for i, rest in places])
-
-
-def path_motions(poses: np.ndarray) -> np.ndarray:
-    """Motions for a recorded path with one pose per latent frame, scaled so that its longest step is 1."""
-    motions = np.stack([np.eye(4), *map(relative, poses[:-1], poses[1:])])
-    longest = np.linalg.norm(motions[:, :3, 3], axis=1).max()
-    # A turn on the spot leaves float32 noise in the positions, which must not be blown up into full steps.
-    noise = 4 * np.finfo(np.float32).eps * np.abs(poses[:, :3, 3]).max()
-    motions[:, :3, 3] *= 1 / longest if longest > noise else 0
-    return motions

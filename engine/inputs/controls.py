@@ -1,7 +1,8 @@
 """A stream's camera and prompt: a script from the start, live events on top, sampled once for each chunk."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from worldreel.engine.inputs.camera import STEP, Rig, blend, rigid
 from worldreel.engine.inputs.prompt import Prompt
 
 MAX_PENDING_EVENTS = 1024
+MAX_WAITING_TAPS = 16  # each holds up later input by a latent frame
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,15 @@ def recorded(motions: np.ndarray) -> Move:
 
 
 @dataclass(frozen=True)
+class Script:
+    """What a stream does until live events take over."""
+
+    move: Move | None = None
+    speed: float = 1.0  # of keys, live ones too
+    prompts: Mapping[int, Prompt] = field(default_factory=dict)  # by the latent frame with which a chunk starts
+
+
+@dataclass(frozen=True)
 class Event:
     id: str  # empty for the server's own, which get no receipts
     received_s: float  # on the session's clock
@@ -66,18 +77,24 @@ class Sample:
 
 class Controls:
     def __init__(
-        self, prompt: Prompt, script: Move | None, chunk_frames: int, chunk: int = 0, pose: np.ndarray | None = None
+        self, prompt: Prompt, script: Script | None, chunk_frames: int, chunk: int = 0, pose: np.ndarray | None = None
     ) -> None:
         """`script` starts at latent frame 1, since frame 0 is the image and never moves; or at `chunk` of a walk."""
-        self._chunk_frames = chunk_frames
-        self._rig = Rig()
+        script = script or Script()
+        self._chunk_frames, self._timed_prompts = chunk_frames, script.prompts
+        self._rig = Rig(script.speed)
         if pose is not None:
             self._rig.move_to(pose)
         self._prompt: Prompt | None = prompt
-        self._move, self._move_frame = script, 0
+        self._move, self._move_frame = script.move, 0
         self._mover: Event | None = None
         self._pending: list[Event] = []
         self._frame, self._sampled_s = chunk * chunk_frames, 0.0
+
+    @property
+    def waiting(self) -> int:
+        """Events that no chunk has taken yet."""
+        return len(self._pending)
 
     def push(self, event: Event) -> None:
         if len(self._pending) >= MAX_PENDING_EVENTS:
@@ -94,7 +111,8 @@ class Controls:
 
     def sample(self, now_s: float) -> Sample:
         frames = range(self._frame, self._frame + self._chunk_frames)
-        sample, starts = Sample(prompt=self._prompt), self._start_frames(frames, now_s)
+        sample = Sample(prompt=self._timed_prompts.get(frames.start, self._prompt))
+        starts = self._start_frames(frames, now_s)
         for frame in frames:
             for event, start in zip(self._pending, starts, strict=True):
                 if start == frame:
@@ -108,19 +126,32 @@ class Controls:
         return sample
 
     def _start_frames(self, frames: range, now_s: float) -> list[int]:
-        """Events start at once, but keys that were already let go still get a frame each, so that no tap is lost."""
+        """Events start at once, but keys that were already let go still get a frame each, so that no tap is lost.
+
+        Taps for which this chunk has no room wait for the next, and so do the moves that came after them.
+        """
         first = max(frames.start, 1)
-        moving = [event for event in self._pending if event.move]
-        taps = [event for event in moving[:-1] if event.move and event.move.keys]
-        taps = taps[max(0, len(taps) - (frames.stop - first - 1)) :]
-        starts, frame = [], first
-        for event in self._pending:
+        taps, starts, frame = self._taps(room=frames.stop - first - 1), [], first
+        for index, event in enumerate(self._pending):
             if event.move and event.move.timed:
                 share = (event.received_s - self._sampled_s) / max(now_s - self._sampled_s, 1e-9)
                 frame = max(frame, frames.start + min(int(share * len(frames)), len(frames) - 1))
-            starts.append(max(first, min(frame, frames.stop - 1)) if event.move else frames.start)
-            frame += event in taps
+            starts.append(frame if event.move else frames.start)
+            frame += index in taps
         return starts
+
+    def _taps(self, room: int) -> list[int]:
+        """Which of the pending events hold keys that a later one replaces."""
+        moves = [(index, event.move.keys or "") for index, event in enumerate(self._pending) if event.move]
+        taps = [index for index, keys in moves[:-1] if keys]
+        if len(taps) > room:  # rolling from one key to the next makes many events: keep those that would go unseen
+            taps, unseen, held = [], set[str](), set((self._move and self._move.keys) or "")
+            for (index, keys), (_, following) in pairwise(moves):
+                unseen, held = unseen | (set(keys) - held), set(keys)
+                if unseen - set(following):
+                    taps.append(index)
+                    unseen = set()
+        return taps[-MAX_WAITING_TAPS:]
 
     def _start(self, event: Event, frame: int, sample: Sample) -> None:
         if event.id:

@@ -2,8 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -11,17 +10,19 @@ import numpy as np
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import PresetOptions
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs import camera, controls
-from worldreel.engine.inputs.image import fit_image, read_image
+from worldreel.engine.inputs.controls import Script
+from worldreel.engine.inputs.course import Course, Direction, make_course
+from worldreel.engine.inputs.framing import Framing
+from worldreel.engine.inputs.image import read_image
 from worldreel.engine.inputs.prompt import Prompt, read_prompt
+from worldreel.engine.inputs.timing import DEFAULT_FPS as DEFAULT_FPS
+from worldreel.engine.inputs.timing import parse_prompts
 from worldreel.engine.inputs.trajectory import Trajectory
 from worldreel.engine.inputs.walk import Origin, Walk, restore_depth
 from worldreel.engine.presets import Preset, check_fits
-from worldreel.engine.shapes import Size, latent_frames, parse_size, video_frames
+from worldreel.engine.shapes import Size, latent_frames, parse_size
 
 MAX_SEED = 2**63 - 1
-DEFAULT_FPS, MAX_FPS = 16, 120
-DEFAULT_CLIP_FRAMES = 81
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,12 @@ class Request:
     origin: Origin
     prompt: Prompt  # of its first new chunk
     frames: int | None  # counted from frame 0, a walk's included. None: endless
-    keys: Sequence[str] = ()  # one entry for each new latent frame
-    trajectory: Trajectory | None = None
+    course: Course = field(default_factory=Course)
+    timed_prompts: tuple[Prompt, ...] = ()  # the course's, as the model reads them
     walk: Walk | None = None  # which it goes on from
     shown_from: int = 0  # the first chunk that its reader gets
     warnings: tuple[str, ...] = ()
+    camera: str | None = None  # what a camera file was taken for
 
     @property
     def size(self) -> Size:
@@ -51,24 +53,28 @@ class Request:
     def chunks(self) -> int | None:
         return None if self.frames is None else math.ceil(latent_frames(self.frames) / self.preset.chunk_frames)
 
+    def report(self) -> dict[str, Any]:
+        """What its caller could not know beforehand, and is told at every door."""
+        prompts = [prompt._asdict() for prompt in self.course.prompts]
+        return {"prompts": prompts, "camera": self.camera, "intrinsics": list(self.origin.intrinsics)}
+
     def to_arrays(self) -> dict[str, Any]:
         """What a queued job stores of it, besides its walk, prompt and length."""
-        return {"keys": np.array(self.keys, dtype=str)} | (vars(self.trajectory) if self.trajectory else {})
+        return self.course.to_arrays()
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Any], spec: ModelSpec, walk: Walk, prompt: Prompt, frames: int) -> Self:
-        trajectory = Trajectory(arrays["poses"], arrays["intrinsics"]) if "poses" in arrays else None
-        return cls(walk.origin, prompt, frames, arrays["keys"].tolist(), trajectory, walk)
+        if "course" in arrays:
+            course = Course.from_arrays(arrays)
+        else:  # the first format held the camera input as it was given
+            path = Trajectory(arrays["poses"]) if "poses" in arrays else None
+            given = Direction(frames, keys=arrays["keys"].tolist(), trajectory=path)
+            course = make_course(given, walk.origin.preset.chunk_frames, None, endless=False)[0]
+        return cls(walk.origin, prompt, frames, course, _read_prompts(spec, course), walk)
 
-    def script(self) -> controls.Move | None:
-        kept = self.walk.chunks * self.preset.chunk_frames if self.walk else 0
-        if self.trajectory is None or self.frames is None or self.chunks is None:
-            return controls.key_script(self.keys[0 if kept else 1 :]) if self.keys else None
-        # A path's first pose is where the camera stands: at the image, or at the end of the walk.
-        poses, before = self.trajectory.poses, max(kept - 1, 0)
-        whole_chunks = self.chunks * self.preset.chunk_frames - before
-        samples = min(whole_chunks, latent_frames(max(len(poses), self.frames - 4 * before)))
-        return controls.recorded(camera.path_motions(camera.resample(poses[: video_frames(samples)], samples))[1:])
+    def script(self) -> Script:
+        starts = (latent_frames(prompt.frame) if prompt.frame else 0 for prompt in self.course.prompts)
+        return Script(self.course.move(), self.course.speed, dict(zip(starts, self.timed_prompts, strict=True)))
 
 
 def default_size(spec: ModelSpec, largest: Size, image: np.ndarray | None) -> Size:
@@ -91,66 +97,65 @@ def make_request(
     prompt: str | None,
     image: np.ndarray | None,
     size: str | tuple[int, int] | None = None,
-    frames: int | None = None,
     seed: int | None = None,
-    keys: Sequence[str] = (),
-    trajectory: Trajectory | None = None,
+    fit: str | None = None,
+    fov: float | None = None,
     preset: PresetOptions | None = None,
     walk: Walk | None = None,
     at: int | None = None,
     endless: bool = False,
     image_field: str = "image",
+    **direction: Any,
 ) -> Request:
-    """Without `frames`, the length is the camera's; without that too, it is `endless` or a default.
-
-    After a `walk`, the length is what is added to it, and a clip's default is to add nothing.
-    """
+    """`direction` are the fields of a `Direction`: the length, the camera input and the timed prompts."""
+    given = Direction(**direction)
     if seed is not None and not 0 <= seed <= MAX_SEED:
         raise InputError(f"must be between 0 and {MAX_SEED}", "seed")
-    if frames is not None and frames < 1:
-        raise InputError("must be at least 1", "frames")
-    if keys and trajectory is not None:
-        raise InputError("give keys or a trajectory, not both", "camera")
-    if (keys or trajectory is not None) and not spec.dit.camera:
+    if not spec.dit.camera and (given.moves or given.speed is not None or fov is not None):
         raise InputError(f"{spec.name} has no camera control", "camera")
     chosen = None if size is None else parse_size(size)
+    if prompt is None and walk is None:
+        prompt = dict(parse_prompts(given.prompts)).get(0, spec.default_prompt)
     words = None if prompt is None else read_prompt(spec, prompt)
     if walk is None:
         if at is not None:
             raise InputError("goes with a walk", "at")
-        origin = _new_origin(spec, largest, words, image, chosen, seed, trajectory, preset, image_field)
+        framing = Framing(fit or "stretch", fov, given.trajectory)
+        origin = _new_origin(spec, largest, words, image, chosen, seed, framing, preset, image_field)
+        warnings = framing.warnings(spec, origin.size)
     else:
-        walk = walk.cut(at)
-        origin = _checked_origin(spec, largest, walk, image is not None and image_field, chosen, seed, preset)
+        walk, warnings = walk.cut(at), []
+        for name, value in ((image_field, image), ("fit", fit), ("fov", fov)):
+            if value is not None:
+                raise InputError("cannot be given with a walk, which keeps the picture and lens it began with", name)
+        origin = _checked_origin(spec, largest, walk, chosen, seed, preset)
         if not endless and not walk.replays:
             raise InputError("is so long that it has forgotten its middle; it can only go on as a stream", "walk")
 
-    kept = walk.chunks * origin.preset.chunk_frames if walk else 0
-    start = video_frames(kept)
-    posed = 0 if trajectory is None else len(trajectory.poses) - bool(kept)
-    scripted = posed or video_frames(kept + len(keys)) - start
-    if walk and kept and not endless and (frames or not scripted):
-        start = walk.frames  # a clip may have ended inside its last chunk
-    added = frames or scripted or (None if endless else 0 if kept else DEFAULT_CLIP_FRAMES)
-    if added == 0 and words not in (None, walk and walk.prompt):
+    course, frames, doubts = make_course(given, origin.preset.chunk_frames, walk, endless)
+    if walk and frames == walk.frames and words not in (None, walk.prompt):
         raise InputError("would change nothing: give frames or camera input to add to the walk", "prompt")
-    warnings = list(words.warnings if words else ())
+    timed = _read_prompts(spec, course)
+    if words and timed and course.prompts[0].seconds == 0 and words.text not in (timed[0].text, spec.default_prompt):
+        doubts.append("the timed prompt at 0s takes the place of the prompt")
     if spec.native_size not in (None, origin.size):
         warnings.append(f"{spec.name} was trained for {spec.native_size}, not {origin.size}")
-    if added and scripted and latent_frames(video_frames(kept) + scripted) > latent_frames(start + added):
-        warnings.append(f"the camera input covers {scripted} frames, and only the first {added} are made")
-    if added and trajectory is not None and scripted < added:
-        warnings.append(f"the {scripted} poses are spread over {added} frames")
+    cuts = [warning for read in (words, *timed) if read for warning in read.warnings]
     return Request(
         origin=origin,
         prompt=words or (walk.prompt if walk else origin.prompt),
-        frames=None if added is None else start + added,
-        keys=keys,
-        trajectory=trajectory,
+        frames=frames,
+        course=course,
+        timed_prompts=timed,
         walk=walk,
         shown_from=walk.chunks if walk and endless else 0,
-        warnings=tuple(warnings),
+        warnings=(*cuts, *warnings, *doubts),
+        camera=given.trajectory.describe() if given.trajectory else None,
     )
+
+
+def _read_prompts(spec: ModelSpec, course: Course) -> tuple[Prompt, ...]:
+    return tuple(read_prompt(spec, timed.prompt, "prompts") for timed in course.prompts)
 
 
 def _new_origin(
@@ -160,14 +165,12 @@ def _new_origin(
     image: np.ndarray | None,
     size: Size | None,
     seed: int | None,
-    trajectory: Trajectory | None,
+    framing: Framing,
     options: PresetOptions | None,
     image_field: str,
 ) -> Origin:
     if prompt is None:
-        if spec.default_prompt is None:
-            raise InputError("is required", "prompt")
-        prompt = read_prompt(spec, spec.default_prompt)
+        raise InputError("is required", "prompt")
     if image is not None and not spec.dit.takes_image:
         raise InputError(f"{spec.name} makes video from text alone", image_field)
     if image is None and spec.dit.takes_image:
@@ -178,17 +181,14 @@ def _new_origin(
     if size.area > largest.area:
         raise InputError(f"{size} has a larger area than the limit, {largest}", "size")
     preset = spec.preset if options is None else check_fits(options.over(spec.preset), spec.preset)
-    lens = (
-        camera.default_intrinsics(size) if trajectory is None else camera.scaled_intrinsics(trajectory.intrinsics, size)
-    )
     return Origin(
         model=spec.name,
         fingerprint=spec.fingerprint,
         preset=preset,
         size=size,
         seed=secrets.randbits(32) if seed is None else seed,
-        intrinsics=lens,
-        image=None if image is None else fit_image(image, *size),
+        intrinsics=framing.lens(spec, size, image),
+        image=None if image is None else framing.picture(image, size),
         prompt=prompt,
         restore_depth=restore_depth(spec, preset),
     )
@@ -198,7 +198,6 @@ def _checked_origin(
     spec: ModelSpec,
     largest: Size,
     walk: Walk,
-    image_field: str | bool,
     size: Size | None,
     seed: int | None,
     options: PresetOptions | None,
@@ -206,8 +205,6 @@ def _checked_origin(
     """A walk keeps its start, so a request may only repeat it."""
     origin = walk.origin
     walk.check_fits(spec, largest)
-    if isinstance(image_field, str):
-        raise InputError("cannot be given with a walk, which has its own", image_field)
     asked = {"size": size, "seed": seed} | (options.model_dump() if options else {})
     for name, value in asked.items():
         if value is not None and value != (own := getattr(origin, name, None) or getattr(origin.preset, name, 0)):

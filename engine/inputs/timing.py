@@ -12,7 +12,7 @@ from worldreel.engine.shapes import latent_frames, video_frames
 
 DEFAULT_FPS, MAX_FPS = 16, 120
 MAX_SECONDS = 10**7
-MAX_TIMED_PROMPTS = 256
+MAX_TIMED_PROMPTS, MAX_TIMED_CHARACTERS = 256, 64_000
 
 
 class TimedPrompt(NamedTuple):
@@ -29,6 +29,8 @@ def frames_of(seconds: float, fps: int) -> int:
 
 def parse_prompts(value: object) -> list[tuple[float, str]]:
     """Seconds and text, in order, from {5: "night"}, [(5, "night")], ["5s:night"] or [{"seconds":, "prompt":}]."""
+    if value is None:
+        return []
     items = list(value.items()) if isinstance(value, Mapping) else [value] if isinstance(value, str) else value
     if not isinstance(items, list | tuple):
         raise InputError(
@@ -36,7 +38,10 @@ def parse_prompts(value: object) -> list[tuple[float, str]]:
         )
     if len(items) > MAX_TIMED_PROMPTS:
         raise InputError(f"{len(items)} are more than the limit of {MAX_TIMED_PROMPTS}", "prompts")
-    return sorted(map(_parse_prompt, items))
+    prompts = sorted(map(_parse_prompt, items))
+    if sum(len(text) for _, text in prompts) > MAX_TIMED_CHARACTERS:  # cleaning odd text is slow
+        raise InputError(f"together they have more than the limit of {MAX_TIMED_CHARACTERS:,} characters", "prompts")
+    return prompts
 
 
 def _parse_prompt(item: Any) -> tuple[float, str]:

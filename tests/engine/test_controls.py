@@ -38,7 +38,7 @@ def test_entry_0_moves_nothing_and_the_camera_is_still_after_a_script():
 
 @pytest.mark.parametrize(
     "held, chunks",
-    [(["w"], "www www"), (["w", ""], "w-- ---"), (["", "a"], "aaa aaa"), (["w", "", "a", "", "s", "d"], "asd ddd")],
+    [(["w"], "www www"), (["w", ""], "w-- ---"), (["", "a"], "aaa aaa"), (["a", "", "s", "d"], "asd ddd")],
 )
 def test_keys_act_at_once_and_taps_are_kept(held, chunks):
     stream = after_first_chunk(*held)
@@ -46,6 +46,27 @@ def test_keys_act_at_once_and_taps_are_kept(held, chunks):
     assert f"{heading(first)} {heading(stream.sample(2))}" == chunks
     ids = [str(index) for index in range(len(held))]
     assert ([event.id for event, _ in first.started], first.completed, first.active) == (ids, ids[:-1], ids[-1:])
+
+
+@pytest.mark.parametrize(
+    "held, frames",
+    [
+        (["w", "", "a", "", "s", ""], "was------"),
+        (["w", "", "w", "", "a", "", "s", "", "d"], "wwasddddd"),
+        (["w", "wl", "w", "wi", "wij", "w", "", "a"], "wwaaaaaaa"),  # only l and ij would have gone unseen
+    ],
+)
+def test_taps_that_do_not_fit_wait_for_the_next_chunk(held, frames):
+    stream = after_first_chunk(*held)
+    assert "".join(heading(stream.sample(now)) for now in (1, 2, 3)) == frames and not stream.waiting
+
+
+def test_a_tap_is_kept_with_one_frame_in_a_chunk_and_a_flood_holds_input_up_no_further():
+    stream = Controls("p", None, 1)
+    stream.sample(0)
+    for keys in ["w", ""] * 100 + ["a"]:
+        stream.push(Event("", 0, controls.hold(keys)))
+    assert "".join(heading(stream.sample(1)) for _ in range(18)) == "w" * 16 + "aa"
 
 
 def test_a_velocity_starts_as_far_into_its_chunk_as_it_arrived():
@@ -78,7 +99,7 @@ def test_release_lets_go_of_keys_but_keeps_a_prompt():
 @given(st.integers(1, 4), st.lists(st.lists(st.sampled_from(["w", "", "prompt", "target"]), max_size=6), max_size=4))
 def test_every_event_starts_once_and_in_order(frames, batches):
     stream, pushed, started = Controls("p", None, frames), [], []
-    for now, batch in enumerate([*batches, [], []], start=1):
+    for now, batch in enumerate([*batches, *[[]] * 25], start=1):
         for kind in batch:
             move = controls.target(np.eye(4), 2) if kind == "target" else controls.hold(kind)
             pushed.append(Event(str(len(pushed)), now - 0.4, *((None, "x") if kind == "prompt" else (move,))))
@@ -88,14 +109,6 @@ def test_every_event_starts_once_and_in_order(frames, batches):
         started += [event for event, _ in sample.started]
     assert sorted(event.id for event in started) == sorted(event.id for event in pushed)
     assert [event.id for event in started if event.move] == [event.id for event in pushed if event.move]
-
-
-def test_a_turn_on_the_spot_stays_on_the_spot():
-    rig, poses = camera.Rig(), []
-    for index in range(9):
-        rig.press("l")
-        poses.append(camera.rigid(rig.pose[:3, :3], np.array([3, 1, 2]) + 2e-7 * (index % 2)))
-    assert not camera.path_motions(np.stack(poses))[:, :3, 3].any()
 
 
 def test_few_poses_are_spread_over_the_clip():

@@ -129,12 +129,15 @@ def test_bad_files_are_refused_with_the_cause(data, cause):
         read_trajectory(data, npy(LENS))
 
 
-def test_a_missing_folder_or_file(tmp_path):
-    (tmp_path / "poses.npy").write_bytes(npy(POSES))
-    with pytest.raises(InputError, match=r"^intrinsics: there is no intrinsics\.npy"):
+def test_the_lens_is_optional_and_the_poses_are_not(tmp_path):
+    with pytest.raises(InputError, match=r"^trajectory: the folder has no poses\.npy"):
         load_trajectory(tmp_path)
-    with pytest.raises(InputError, match="not a folder"):
+    with pytest.raises(InputError, match="there is no file or folder"):
         load_trajectory(tmp_path / "poses.npy")
+    (tmp_path / "poses.npy").write_bytes(npy(POSES))
+    assert load_trajectory(tmp_path).intrinsics is None
+    (tmp_path / "intrinsics.npy").write_bytes(npy(LENS))
+    np.testing.assert_array_equal(load_trajectory(tmp_path / "poses.npy").intrinsics, LENS)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning", "error::RuntimeWarning")
