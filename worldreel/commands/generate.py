@@ -1,87 +1,92 @@
-"""`worldreel generate`: one clip to a file."""
+"""`worldreel generate`: one clip to a file, or a batch of them to a folder."""
 
-import logging
-import secrets
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any
 
-import numpy as np
 import typer
-from rich.console import Console
-from rich.progress import track
 
-from worldreel.arguments import Shot, to_request
+from worldreel.arguments import Shot
+from worldreel.commands.bench import refuse
 from worldreel.commands.options import SERVING_ONLY, with_options
-from worldreel.engine.config import EngineConfig
-from worldreel.engine.driver.local import LocalEngine
-from worldreel.engine.driver.session import Session
-from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.request import DEFAULT_FPS, MAX_FPS, Request
+from worldreel.engine.config import EngineConfig, PresetOptions
+from worldreel.engine.errors import GenerationError, InputError
+from worldreel.engine.inputs.timing import DEFAULT_FPS, MAX_FPS
 
-log = logging.getLogger("worldreel")
+BATCH_FLAGS = {"batch", "out", "url", "api_key", "parallel"}
+MAY_COUNT_SECONDS = {"seconds", "prompt_at", "actions", "trajectory"}
 
 
-class NpyWriter:
-    """Writes frames as they come. Like `Mp4Writer`, it leaves either a whole file or what was there before."""
-
-    def __init__(self, path: Path, request: Request) -> None:
-        self._path, self._partial = path, path.with_name(f".{secrets.token_hex(8)}.npy.part")
-        self._file = self._partial.open("xb")
-        shape = request.frames, request.size.height, request.size.width, 3
-        np.lib.format.write_array_header_1_0(self._file, {"descr": "|u1", "fortran_order": False, "shape": shape})
-
-    def write(self, frames: np.ndarray) -> None:
-        self._file.write(frames.data)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, *details: object) -> None:
-        try:
-            self._file.close()
-            if kind is None:
-                self._partial.replace(self._path)
-        finally:
-            self._partial.unlink(missing_ok=True)
+def flag(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, show_default=False, **options)
 
 
 @with_options(EngineConfig, without=SERVING_ONLY)
 def generate(
     config: EngineConfig,
-    out: Annotated[Path, typer.Option(help="x.mp4, or x.npy for lossless uint8 frames (T, H, W, 3).")] = Path(
-        "out.mp4"
-    ),
-    prompt: Annotated[str | None, typer.Option(help="What the video shows.")] = None,
-    image: Annotated[Path | None, typer.Option(help="The picture it starts from.")] = None,
-    size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT, in multiples of 16.")] = None,
-    frames: Annotated[int | None, typer.Option(help="Video frames: as many as the camera input has, or 81.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Random unless given.")] = None,
-    actions: Annotated[str | None, typer.Option(help='Keys for each latent frame, such as "w*6,wl*3,-*3".')] = None,
-    trajectory: Annotated[Path | None, typer.Option(help="A folder with poses.npy and intrinsics.npy.")] = None,
-    fps: Annotated[int | None, typer.Option(min=1, max=MAX_FPS, help="The MP4's playback rate (16).")] = None,
+    context: typer.Context,
+    out: Annotated[Path | None, flag("out.mp4, or a .webm, .gif, .webp, numbered .png or lossless .npy.")] = None,
+    prompt: Annotated[str | None, flag("What the video shows.")] = None,
+    prompt_at: Annotated[list[str] | None, flag('A later prompt, such as "5s:night". May be repeated.')] = None,
+    image: Annotated[Path | None, flag("The picture it starts from.")] = None,
+    fit: Annotated[str | None, flag("How that fills the video (stretch).", metavar="stretch|crop|pad")] = None,
+    size: Annotated[str | None, flag("WIDTHxHEIGHT, in multiples of 16.")] = None,
+    frames: Annotated[int | None, flag("Video frames: as many as the camera input has, or 81.")] = None,
+    seconds: Annotated[float | None, flag("The length in seconds, instead of --frames.")] = None,
+    fps: Annotated[int | None, flag("The playback rate, by which seconds count (16).", min=1, max=MAX_FPS)] = None,
+    seed: Annotated[int | None, flag("Random unless given.")] = None,
+    actions: Annotated[str | None, flag('Camera keys, such as "w*6,l:0.5*2s,-*3".')] = None,
+    trajectory: Annotated[Path | None, flag("A camera file, or its folder: .npy, COLMAP, nerfstudio, TUM...")] = None,
+    speed: Annotated[float | None, flag("Multiplies how far the camera travels (1).")] = None,
+    scale: Annotated[float | None, flag("Key steps for each unit of the path. Else its largest step is 1.")] = None,
+    fov: Annotated[float | None, flag("The horizontal field of view, in degrees.")] = None,
+    walk: Annotated[Path | None, flag("Replay this walk, and add any length or camera input to it.")] = None,
+    at: Annotated[int | None, flag("Keep only this many of the walk's chunks.")] = None,
+    save_walk: Annotated[Path | None, flag("Save the clip's walk here, to go on from later.")] = None,
+    batch: Annotated[Path | None, flag("A .jsonl file with a line for each clip. --out is then a folder.")] = None,
+    url: Annotated[str | None, flag("Have this server make the clips.")] = None,
+    api_key: Annotated[str | None, flag("For --url.", envvar="WORLDREEL_API_KEY")] = None,
+    parallel: Annotated[int, flag("Clips that a batch keeps on the server (16).", min=1, max=512)] = 16,
 ) -> None:
-    """Make one clip, with no server."""
-    out = out.expanduser()
-    if out.suffix.lower() not in (".mp4", ".npy") or out.is_dir():
-        raise InputError(f"must be a file that ends in .mp4 or .npy, not {out}", "out")
-    as_video = out.suffix.lower() == ".mp4"
-    if fps is not None and not as_video:
-        raise InputError("a .npy file has no frame rate", "fps")
-    shot = Shot(size=size, frames=frames, seed=seed, actions=actions, trajectory=trajectory)
-    with closing(LocalEngine(config)) as engine:
-        request = to_request(engine.spec, engine.largest, prompt, image, shot, endless=False)
-        for warning in request.warnings:
-            log.warning("%s", warning)
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if as_video:
-            from worldreel.server.video.mp4 import Mp4Writer
+    """Make one clip or a batch, with no server unless --url names one."""
+    given = {name for name in context.params if getattr(context.get_parameter_source(name), "name", 0) == "COMMANDLINE"}
+    engine_flags = given & EngineConfig.model_fields.keys()
+    if url is None:
+        refuse(given & {"api_key", "parallel"}, "goes with --url")
+    else:
+        refuse(engine_flags - PresetOptions.model_fields.keys(), "does not go with --url: the server has its own")
+    if batch is not None:
+        refuse(given - BATCH_FLAGS - engine_flags, "does not go with --batch: put it in the lines")
+        if out is None:
+            raise InputError("is required with --batch: the folder for its clips", "out")
+        make_batch(config, batch.expanduser(), out.expanduser(), url, api_key, parallel)
+        return
 
-        with Mp4Writer(out, *request.size, fps or DEFAULT_FPS) if as_video else NpyWriter(out, request) as writer:
-            engine.start()
-            session = Session(request)
-            for chunk in track(engine.stream(session), "Generating", session.chunks, console=Console(stderr=True)):
-                started = session.clock()
-                writer.write(chunk.frames)
-                chunk.row.encode_ms = 1000 * (session.clock() - started)
-    print(f"{out}: {request.frames} frames of {request.size}, seed {request.seed}")
+    from worldreel.tools.shoot import Take  # FFmpeg is slow to load, and most commands need none
+
+    refuse(given & {"parallel"}, "goes with --batch")
+    shot: Any = {name: context.params[name] for name in Shot.__annotations__ if name in context.params}
+    shot["prompts"] = prompt_at or None
+    out = (out or Path("out.mp4")).expanduser()
+    if fps is not None and out.suffix.lower() == ".npy" and not given & MAY_COUNT_SECONDS:
+        raise InputError("a .npy file has no frame rate", "fps")
+    take = Take(prompt, image, shot, fps or DEFAULT_FPS, out, save_walk and save_walk.expanduser())
+    if url is None:
+        take.make_here(config)
+    else:
+        take.make_there(url, api_key)
+
+
+def make_batch(config: EngineConfig, file: Path, folder: Path, url: str | None, key: str | None, parallel: int) -> None:
+    from worldreel.tools.batch.makers import LocalMaker, ServerMaker
+    from worldreel.tools.batch.run import MANIFEST, run_batch
+
+    with closing(LocalMaker(config) if url is None else ServerMaker(url, key, config)) as maker:
+        try:
+            counts = run_batch(file, folder, maker, 1 if url is None else parallel)
+        except KeyboardInterrupt:
+            typer.echo(f"Interrupted. The finished clips are in {folder}; run this again for the rest.", err=True)
+            raise
+    print(f"{folder}: {counts['made']} clips made, {counts['kept']} kept from before, {counts['failed']} failed")
+    if counts["failed"]:
+        raise GenerationError(f"not every clip was made; {folder / MANIFEST} says why")
