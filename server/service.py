@@ -22,6 +22,7 @@ from worldreel.server.memory import release_memory
 from worldreel.server.schedule.admission import Admission
 from worldreel.server.schedule.metrics import Metrics
 from worldreel.server.schedule.scheduler import Scheduler
+from worldreel.server.walks.store import Walks
 from worldreel.server.web.gate import Tickets
 
 log = logging.getLogger("worldreel.server")
@@ -42,7 +43,8 @@ class Service:
         self.admission = Admission(config.max_streams, config.max_queue)
         self.metrics = Metrics(self.admission, lambda: self.scheduler.ready)
         self.scheduler: Scheduler = Scheduler(config, spec, self.ledger, self.admission, self.metrics)
-        self.clips = Clips(config, spec, self.admission, self.scheduler, self.metrics)
+        self.walks = Walks(config, spec)
+        self.clips = Clips(config, spec, self.admission, self.scheduler, self.metrics, self.walks)
         self.streams = Registry(config.resume_window, self.admission)
         self.intake = Intake(config, spec)
         self.tickets = Tickets(config.id_suffix)
@@ -53,7 +55,7 @@ class Service:
     def start(self) -> list[asyncio.Task]:
         """These tasks end only by failing, and the server must then end too."""
         self.clips.recover()
-        duties = self.scheduler.supervise(), self.clips.expire(), release_memory()
+        duties = self.scheduler.supervise(), self.clips.expire(), self.walks.expire(self.clips.jobs), release_memory()
         self._tasks = [asyncio.create_task(duty) for duty in duties]
         return self._tasks
 
@@ -76,6 +78,7 @@ class Service:
 
     def close(self) -> None:
         self.clips.close()
+        self.walks.close()
         self.ledger.close()
         self._lock.close()
 

@@ -17,7 +17,7 @@ LAYERS = [
     "engine.models",
     "engine.ranks",
     "server",
-    "server.video server.schedule",
+    "server.video server.schedule server.walks",
     "server.web",
     "server.intake",
     "server.live server.clips",

@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -13,11 +15,25 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (serve.serve, generate.generate, ledger.ledger, bench.bench, doctor.doctor, rank.rank):
     app.command()(command)
 app.add_typer(weights.app, name="weights")
 app.add_typer(latents.app, name="latents")
+
+
+def show_version(asked: bool) -> None:
+    if asked:
+        print(f"worldreel {metadata.version('worldreel')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

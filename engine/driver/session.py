@@ -55,6 +55,7 @@ class MadeChunk:
 class Plan:
     """The inputs of the next new chunk. Once sampled they stay, so that a fault cannot change the chunk."""
 
+    chunk: int
     stride: Stride
     sample: Sample = field(default_factory=Sample)
     sampled_s: float = 0.0
@@ -89,13 +90,18 @@ class Session:
     def plan(self, chunk: int) -> Plan:
         """A chunk's inputs: the walk's, or for a new chunk the controls' as they stand now."""
         if chunk < self.walk.chunks:
-            return Plan(self.walk.strides[chunk], sampled_s=self.clock())
+            return Plan(chunk, self.walk.strides[chunk], sampled_s=self.clock())
         if self._plan is None:
             sample = self.controls.sample(now_s := self.clock())
             prompt = self.walk.prompt if sample.prompt in (None, self.walk.prompt) else sample.prompt
             assert prompt is not None
-            self._plan = Plan(Stride(np.stack(sample.motions), np.stack(sample.poses), prompt), sample, now_s)
+            self._plan = Plan(chunk, Stride(np.stack(sample.motions), np.stack(sample.poses), prompt), sample, now_s)
         return self._plan
+
+    @property
+    def planned(self) -> dict[int, Stride]:
+        """The new chunk that is being made, if there is one."""
+        return {plan.chunk: plan.stride} if (plan := self._plan) else {}
 
     def record(self, chunk: int, state: bytes) -> None:
         """Keep what denoising came to."""

@@ -58,7 +58,7 @@ class Walk:
         # What each chunk came to: the generator's words after its draws as uint32, then its float32 latents.
         self.states: dict[int, bytes] = {}
         self._frame_limit = frames  # a clip may end inside its last chunk
-        self._oldest = origin.preset.sink_chunks  # of the strides after the sink
+        self.oldest = origin.preset.sink_chunks  # of the strides after the sink
         self._stride_bytes = 0
 
     @property
@@ -93,7 +93,7 @@ class Walk:
         """The next chunk. Only a walk that has forgotten its middle skips ahead to `chunk`."""
         chunk = self.chunks if chunk is None else chunk
         if chunk > self.chunks:
-            self._oldest = chunk
+            self.oldest = chunk
         self.strides[chunk] = stride
         self._stride_bytes += self._cost(chunk)
         if state is not None:
@@ -101,12 +101,12 @@ class Walk:
         self.chunks = chunk + 1
         if chunk - self.kept_states >= self.origin.preset.sink_chunks:
             self.states.pop(chunk - self.kept_states, None)
-        while self._stride_bytes > MAX_STRIDE_BYTES and self._oldest < self.chunks - self.origin.restore_depth:
-            self._stride_bytes -= self._cost(self._oldest) + self._cost(self._oldest + 1)
-            del self.strides[self._oldest]
-            self.states.pop(self._oldest, None)
-            self._oldest += 1
-            self._stride_bytes += self._cost(self._oldest)
+        while self._stride_bytes > MAX_STRIDE_BYTES and self.oldest < self.chunks - self.origin.restore_depth:
+            self._stride_bytes -= self._cost(self.oldest) + self._cost(self.oldest + 1)
+            del self.strides[self.oldest]
+            self.states.pop(self.oldest, None)
+            self.oldest += 1
+            self._stride_bytes += self._cost(self.oldest)
 
     def regain(self, chunk: int, state: bytes) -> None:
         """A replay has made a chunk's latents again."""

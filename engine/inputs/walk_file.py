@@ -83,15 +83,16 @@ def write_walk(file: IO[bytes], walk: Walk, latents: bool = True) -> None:
         prompts=[StoredPrompt(text=prompt.text, ids=prompt.ids) for prompt in prompts.values()],
     )
     kept, moves = sorted(walk.states) if latents else [], (len(strides), origin.preset.chunk_frames, 4, 4)
-    with zipfile.ZipFile(file, "w") as archive:
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
 
-        def add(name: str, dtype: str, shape: tuple[int, ...], pieces: Iterable, packed: bool = True) -> None:
-            with archive.open(_member(f"{name}.npy", packed), "w") as member:
+        def add(name: str, dtype: str, shape: tuple[int, ...], pieces: Iterable) -> None:
+            with archive.open(f"{name}.npy", "w") as member:
                 np.lib.format.write_array_header_1_0(member, {"descr": dtype, "fortran_order": False, "shape": shape})
                 for piece in pieces:
                     member.write(piece if isinstance(piece, memoryview) else np.asarray(piece, dtype).tobytes())
 
-        archive.writestr(_member("walk.json", True), header.model_dump_json())
+        with archive.open("walk.json", "w") as member:
+            member.write(header.model_dump_json().encode())
         if origin.image is not None:
             add("image", "<f4", origin.image.shape, [origin.image])
         add("chunks", "<i8", moves[:1], [list(walk.strides)])
@@ -100,14 +101,9 @@ def write_walk(file: IO[bytes], walk: Walk, latents: bool = True) -> None:
         add("poses", "<f8", moves, (stride.poses for stride in strides))
         states = [memoryview(walk.states[chunk]) for chunk in kept]
         add("kept", "<i8", (len(kept),), [kept])
-        add("noise", "<u4", (len(kept), NOISE_WORDS), (state[: 4 * NOISE_WORDS] for state in states), False)
-        add("latents", "<f4", (len(kept), *origin.latent_shape), (state[4 * NOISE_WORDS :] for state in states), False)
-
-
-def _member(name: str, packed: bool) -> zipfile.ZipInfo:
-    info = zipfile.ZipInfo(name)
-    info.compress_type, info.external_attr = zipfile.ZIP_DEFLATED if packed else zipfile.ZIP_STORED, 0o644 << 16
-    return info
+        archive.compression = zipfile.ZIP_STORED  # the rest is noise to a compressor
+        add("noise", "<u4", (len(kept), NOISE_WORDS), (state[: 4 * NOISE_WORDS] for state in states))
+        add("latents", "<f4", (len(kept), *origin.latent_shape), (state[4 * NOISE_WORDS :] for state in states))
 
 
 def load_walk(path: Path) -> Walk:

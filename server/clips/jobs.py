@@ -15,6 +15,7 @@ from typing import Any, NoReturn, TypeVar
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.driver.session import Session
 from worldreel.engine.errors import InputError, RankError
+from worldreel.engine.files import PARTIAL_PATTERN
 from worldreel.engine.inputs.request import Request
 from worldreel.engine.shapes import parse_size
 from worldreel.server.clips.render import Recording
@@ -25,7 +26,7 @@ from worldreel.server.schedule.admission import Admission, Place
 from worldreel.server.schedule.metrics import Metrics
 from worldreel.server.schedule.scheduler import Scheduler
 from worldreel.server.schedule.turns import Seat
-from worldreel.server.video.mp4 import PARTIAL_SUFFIX
+from worldreel.server.walks.store import Walks
 from worldreel.server.web.gate import request_id
 
 log = logging.getLogger("worldreel.clips")
@@ -40,17 +41,23 @@ class Clips:
     """Memory has the truth and the database follows it, so that a full disk still leaves every job answerable."""
 
     def __init__(
-        self, config: ServerConfig, spec: ModelSpec, admission: Admission, scheduler: Scheduler, metrics: Metrics
+        self,
+        config: ServerConfig,
+        spec: ModelSpec,
+        admission: Admission,
+        scheduler: Scheduler,
+        metrics: Metrics,
+        walks: Walks,
     ) -> None:
         self._config, self._spec, self._admission = config, spec, admission
-        self._scheduler, self._metrics = scheduler, metrics
+        self._scheduler, self._metrics, self._walks = scheduler, metrics, walks
         self._folder = self._config.home / "clips"
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._make_folder()
         self._store, self._thread = JobStore(self._config.home), ThreadPoolExecutor(1, "jobs")
         self.jobs = {job.id: job for job in self._store.jobs()}  # oldest first
         self._running: dict[str, tuple[asyncio.Task, Place]] = {}
         self._suspects = asyncio.Lock()
-        for file in [*self._folder.glob(f".*{PARTIAL_SUFFIX}"), *self._folder.glob("sync_*.mp4")]:
+        for file in [*self._folder.glob(PARTIAL_PATTERN), *self._folder.glob("sync_*.mp4")]:
             file.unlink()  # left by a server that was killed
 
     def recover(self) -> None:
@@ -100,11 +107,13 @@ class Clips:
             await asyncio.wait([self._running[job.id][0]])
 
     async def delete(self, job: Job) -> None:
-        self.jobs.pop(job.id, None)
+        stored = self.jobs.pop(job.id, None) is not None
         if job.id in self._running and not job.ended:
             self._running[job.id][0].cancel()
             self._metrics.requests.labels("clip", "cancelled").inc()
         await self.wait(job)
+        if stored:
+            self._walks.delete(job.id)
         await self._save(job, self._erase)
 
     async def expire(self) -> NoReturn:
@@ -134,6 +143,9 @@ class Clips:
         self._thread.shutdown()
         self._store.close()
 
+    def _make_folder(self) -> None:
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+
     def _erase(self, job: Job) -> None:
         self.path(job).unlink(missing_ok=True)  # first, since a full disk needs the room
         self._store.delete(job)
@@ -149,6 +161,7 @@ class Clips:
 
     async def _run(self, job: Job, request: Request | None, place: Place) -> None:
         try:
+            await place.granted.wait()
             if request is None:
                 request_id.set(job.id)
                 request = await self._stored_request(job)
@@ -173,8 +186,8 @@ class Clips:
         """After a fault it goes on from its last chunk."""
         seat = Seat(place, await asyncio.to_thread(Session, request, job.id))
         cause = "the server stopped"
-        await place.granted.wait()
-        async with Recording(job, seat, self._scheduler, self.path(job)) as recording:
+        self._make_folder()  # again, in case someone has tidied it away
+        async with Recording(job, seat, self._scheduler, self._walks, self.path(job)) as recording:
             while job.attempts < MAX_ATTEMPTS:
                 try:
                     async with self._suspects if job.attempts >= SHARED_ATTEMPTS else nullcontext():

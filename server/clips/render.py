@@ -13,13 +13,14 @@ from worldreel.server.clips.store import Job
 from worldreel.server.schedule.scheduler import Scheduler
 from worldreel.server.schedule.turns import Seat
 from worldreel.server.video.mp4 import Mp4Writer
+from worldreel.server.walks.store import Walks
 
 
 class Recording:
     """Leaving it before `run` has returned removes the unfinished file."""
 
-    def __init__(self, job: Job, seat: Seat, scheduler: Scheduler, path: Path) -> None:
-        self._job, self._seat, self._scheduler, self._path = job, seat, scheduler, path
+    def __init__(self, job: Job, seat: Seat, scheduler: Scheduler, walks: Walks, path: Path) -> None:
+        self._job, self._seat, self._scheduler, self._walks, self._path = job, seat, scheduler, walks, path
         self._rows: list[Row] = []
         self._started = time.monotonic()
         self._writer = Mp4Writer(path, *seat.session.request.size, job.fps)
@@ -54,9 +55,11 @@ class Recording:
         job.progress = min(99, 100 * session.frames_before(len(self._rows)) // job.num_frames)
 
     async def __aenter__(self) -> Self:
+        self._walks.keep(self._seat.session)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self._walks.end(self._seat.session)
         self._encoding.cancel()
         aborted = asyncio.wrap_future(self._thread.submit(self._writer.abort))  # does nothing after `close`
         self._thread.shutdown(wait=False)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import sqlite3
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.inputs.request import Request
 from worldreel.engine.inputs.walk import Origin, Walk, restore_depth
 from worldreel.engine.inputs.walk_file import read_walk, write_walk
-from worldreel.engine.ledger.database import open_database
+from worldreel.engine.ledger.database import DamagedDatabase, open_database
 from worldreel.engine.shapes import Size, parse_size
 from worldreel.server.errors import Refusal
 
@@ -59,10 +60,15 @@ class JobStore:
     """Blocks on the disk: use it from one worker thread."""
 
     def __init__(self, folder: Path) -> None:
-        self._db = open_database(folder / "jobs.sqlite", MIGRATIONS)
+        self._file = folder / "jobs.sqlite"
+        self._db = open_database(self._file, MIGRATIONS)
 
     def jobs(self) -> list[Job]:
-        return [Job(**json.loads(data)) for (data,) in self._db.execute("SELECT data FROM jobs ORDER BY number")]
+        try:
+            self._db.execute("SELECT count(*) FROM inputs").fetchone()
+            return [Job(**json.loads(data)) for (data,) in self._db.execute("SELECT data FROM jobs ORDER BY number")]
+        except (sqlite3.DatabaseError, ValueError, TypeError) as error:
+            raise DamagedDatabase(f"{self._file} is damaged ({error}); move it away to start with no clips") from error
 
     def add(self, job: Job, request: Request) -> None:
         """Its start is stored as a walk, so that it is made as it was accepted, whatever the next server's options."""
