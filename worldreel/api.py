@@ -1,9 +1,9 @@
 """`Engine`: generate in this program, with no server."""
 
 import warnings
-from collections.abc import Sequence
 from contextlib import closing
 from os import PathLike
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -12,41 +12,56 @@ from worldreel.arguments import ImageLike, Shot, to_request
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.driver.local import LocalEngine
 from worldreel.engine.driver.session import Session
-from worldreel.engine.errors import InputError
 from worldreel.engine.inputs import controls
-from worldreel.engine.inputs.keys import held_keys
+from worldreel.engine.inputs.action import action_move
 from worldreel.engine.inputs.prompt import read_prompt
+from worldreel.engine.inputs.walk_file import save_walk
 from worldreel.engine.ledger.report import run_report
 from worldreel.engine.ledger.rows import early_facts
 from worldreel.stream import Chunk, Stream
 
 
 class EngineStream(Stream):
-    def __init__(self, engine: LocalEngine, session: Session) -> None:
-        self._engine, self._session, self._closed = engine, session, False
+    def __init__(self, engine: LocalEngine, session: Session, shot: Shot) -> None:
+        self._engine, self._session, self._shot, self._closed = engine, session, shot, False
         self.seed, self.size, self.num_frames = session.request.seed, session.request.size, session.request.frames
+        self._chunk_frames, self._has_camera = session.chunk_frames, engine.spec.dit.camera
 
-    def __next__(self) -> Chunk:
+    def set_prompt(self, prompt: str) -> None:
+        words = read_prompt(self._engine.spec, prompt)
+        for warning in words.warnings:
+            warnings.warn(warning, stacklevel=2)
+        self._session.controls.push(controls.Event("", self._session.clock(), prompt=words))
+
+    def fork(self) -> Stream:
+        engine, shot = self._engine, Shot(walk=self._session.walk)
+        session = Session(to_request(engine.spec, engine.largest, None, None, shot, endless=True))
+        engine.seat(session, evict=False)  # now, while this stream's slot can still be copied
+        return EngineStream(engine, session, shot)
+
+    def close(self) -> None:
+        self._closed = True
+        self._engine.release(self._session)
+
+    def _next(self, action: list[str] | np.ndarray | None) -> Chunk:
         if self._closed or self._session.finished:
             self.close()
             raise StopIteration
+        if action is not None and not self._session.planned:  # a chunk that a fault cut short keeps its action
+            self._move(action_move(action, self._session.made))
         chunk = self._engine.next_chunk(self._session)
         assert self._engine.run is not None
         facts = early_facts(chunk.row, self._engine.run, chunk.earlier_cache_write_ms)
         return Chunk(chunk.row.chunk, chunk.frames, vars(chunk.row) | facts, chunk.poses)
 
-    def hold(self, keys: str | Sequence[str]) -> None:
-        if not self._engine.spec.dit.camera:
-            raise InputError("this model has no camera control", "keys")
-        self._session.controls.push(controls.Event("", self._session.clock(), controls.hold(held_keys(keys, "keys"))))
+    def _hold(self, keys: str) -> None:
+        self._move(controls.hold(keys))
 
-    def set_prompt(self, prompt: str) -> None:
-        words = read_prompt(self._engine.spec, prompt)
-        self._session.controls.push(controls.Event("", self._session.clock(), prompt=words))
+    def _move(self, move: controls.Move) -> None:
+        self._session.controls.push(controls.Event("", self._session.clock(), move))
 
-    def close(self) -> None:
-        self._closed = True
-        self._engine.release(self._session)
+    def _save_walk(self, path: Path, latents: bool) -> None:
+        save_walk(path, self._session.walk, latents)
 
 
 class Engine:
@@ -83,4 +98,4 @@ class Engine:
         request = to_request(self._engine.spec, self._engine.largest, prompt, image, shot, endless)
         for warning in request.warnings:
             warnings.warn(warning, stacklevel=3)
-        return EngineStream(self._engine, Session(request))
+        return EngineStream(self._engine, Session(request), shot)

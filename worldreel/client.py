@@ -13,11 +13,14 @@ from typing import Any, Self, Unpack
 import httpx
 
 from worldreel.arguments import ImageLike, Shot, image_bytes, to_fields
-from worldreel.client_stream import ClientStream, as_exception
+from worldreel.client_stream import ClientStream, Remote, as_exception
 from worldreel.engine.errors import GenerationError, InputError
+from worldreel.engine.files import whole_file
 from worldreel.engine.inputs.request import DEFAULT_FPS
+from worldreel.engine.inputs.walk import Walk
 from worldreel.engine.shapes import parse_size
 from worldreel.stream import Stream
+from worldreel.video import save_mp4, video_tag
 
 POLL_S = 0.25
 OUTAGE_S = 60  # a clip outlives a restart of its server, so waiting for one is worth it
@@ -32,7 +35,10 @@ class Clip:
     num_frames: int
 
     def save(self, path: str | PathLike) -> None:
-        Path(path).expanduser().write_bytes(self.mp4)
+        save_mp4(path, self.mp4)
+
+    def _repr_html_(self) -> str:
+        return video_tag(self.mp4)
 
 
 class Client:
@@ -90,7 +96,7 @@ class Client:
             raise InputError("a stream from a server takes keys, not camera files", "trajectory")
         if image is not None:
             start["image_reference"] = {"image_url": f"data:;base64,{base64.b64encode(image_bytes(image)).decode()}"}
-        return ClientStream(self._url, self._headers, start, model, prefetch)
+        return ClientStream(Remote(self._url, self._headers, model, self._download_walk), start, prefetch)
 
     def ledger(self) -> dict[str, Any]:
         """The steady-state report of what the server has made since it started."""
@@ -108,8 +114,23 @@ class Client:
     def _fields(
         self, model: dict[str, Any], prompt: str | None, shot: Shot, fps: int
     ) -> tuple[dict[str, Any], dict[str, bytes]]:
-        fields, files = to_fields(model["default_prompt"] if prompt is None else prompt, shot)
-        return fields | {"fps": fps}, files
+        walk = shot.get("walk")
+        fields, files = to_fields(model["default_prompt"] if prompt is None and walk is None else prompt, shot)
+        return fields | {"fps": fps} | ({} if walk is None else {"walk": self._upload_walk(walk)}), files
+
+    def _upload_walk(self, walk: str | PathLike | Walk) -> str:
+        if isinstance(walk, Walk):
+            raise InputError("must be a .walk file", "walk")
+        try:
+            file = Path(walk).expanduser().open("rb")
+        except OSError as error:
+            raise InputError(f"cannot read {walk}: {error.strerror}", "walk") from error
+        with file:
+            return self._call("POST", "/v1/sessions", content=file).json()["id"]
+
+    def _download_walk(self, session_id: str, path: Path, query: dict[str, Any]) -> None:
+        with whole_file(path) as partial:
+            partial.write_bytes(self._call("GET", f"/v1/sessions/{session_id}/walk", params=query).content)
 
     def _model(self) -> dict[str, Any]:
         return self._call("GET", "/v1/models").json()["data"][0]

@@ -1,9 +1,11 @@
-"""A live stream from a server, shaped like `Engine`'s."""
+"""A live stream from a server."""
 
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,6 @@ from websockets.exceptions import ConnectionClosed, InvalidHandshake
 from websockets.sync.client import connect
 
 from worldreel.engine.errors import GenerationError, InputError
-from worldreel.engine.inputs.keys import held_keys
 from worldreel.engine.inputs.prompt import check_prompt
 from worldreel.engine.shapes import parse_size
 from worldreel.stream import Chunk, Stream
@@ -26,70 +27,109 @@ def as_exception(error: dict[str, Any]) -> Exception:
     return InputError(error["message"].removeprefix(f"{error['param']}: "), error["param"])
 
 
+@dataclass(frozen=True)
+class Remote:
+    """What a stream needs of its `Client`."""
+
+    url: str
+    headers: dict[str, str]
+    model: dict[str, Any]
+    download_walk: Callable[[str, Path, dict[str, Any]], None]
+
+
 class ClientStream(Stream):
+    """The server makes each chunk when it is asked for, or with `prefetch` one ahead."""
+
     def __init__(
-        self, url: str, headers: dict[str, str], start: dict[str, Any], model: dict[str, Any], prefetch: bool
+        self, remote: Remote, start: dict[str, Any], prefetch: bool, source: "ClientStream | None" = None
     ) -> None:
-        self._has_camera, self._prefetch = model["takes_camera"], prefetch
-        self._played = 0  # frames that the caller is done with
+        self._remote, self._start, self._prefetch = remote, start, prefetch
+        self._has_camera, self._fps = remote.model["takes_camera"], start["fps"]
         self._resources, self._ended = ExitStack(), False
-        # The server makes a chunk only when the reported playhead allows it, so input never waits behind a backlog.
-        lead_ms = 1000 * 2 * 4 * model["chunk_frames"] / max(start["fps"], 1) if prefetch else 1
-        pacing = {"max_lead_ms": lead_ms, "idle_timeout_s": 600}
-        address = f"ws{url.removeprefix('http')}/v1/realtime/video"
+        self._session_id: str | None = None
+        self._asked = 0  # chunks that have been asked for, and not yet taken
+        address = f"ws{remote.url.removeprefix('http')}/v1/realtime/video"
         try:
-            socket = connect(address, additional_headers=headers, max_size=None, max_queue=None, compression=None)
-            self._socket = self._resources.enter_context(socket)
+            options: dict[str, Any] = {"max_size": None, "max_queue": None, "compression": None}
+            self._socket = self._resources.enter_context(connect(address, additional_headers=remote.headers, **options))
         except InvalidHandshake as error:
             raise ConnectionError(f"no stream from {address}: {error}") from error
         with self._closed_on_failure():
-            self._send("session.start", **start, format="raw", streaming_pacing=pacing)
-            started = self._receive("video.start")
-        for warning in started["warnings"]:
-            warnings.warn(warning, stacklevel=3)
-        self._fps: int = started["fps"]
-        self.seed: int = started["seed"]
-        self.size: tuple[int, int] = parse_size((started["width"], started["height"]))
-        self.num_frames: int | None = started["num_frames"]
-
-    def __next__(self) -> Chunk:
-        if self._ended:
-            raise StopIteration
-        with self._closed_on_failure():
-            if not self._prefetch:
-                self._send("session.playback", position_seconds=self._played / self._fps)
-            metadata = self._receive("video.chunk_metadata")
-            data = self._socket.recv(decode=False)
-            if self._prefetch:
-                self._send("session.playback", position_seconds=self._played / self._fps)
-        self._played += metadata["num_frames"]
-        frames = np.frombuffer(data, np.uint8).reshape(-1, self.size[1], self.size[0], 3)
-        return Chunk(metadata["generation_chunk_index"], frames, metadata["ledger"])
-
-    def hold(self, keys: str | Sequence[str]) -> None:
-        """Hold these keys, such as "wl", from the next chunk that the server starts. "" lets go."""
-        if not self._has_camera:
-            raise InputError("this model has no camera control", "keys")
-        camera = {"mode": "keys", "data": {"actions": list(held_keys(keys, "keys"))}}
-        self._send("session.interaction", interaction={"event": {"multi_modal_data": {"camera": camera}}})
+            self._send("session.start", **start, format="raw", lockstep=True)
+            if source is None:
+                self._begin(self._receive("video.start"))
+                return
+            # A fork does not wait for a slot here, since its source may hold the only one.
+            self.seed, self.size, self.num_frames = source.seed, source.size, None
+            self._chunk_frames, self._index = source._chunk_frames, source._index
+            if (reply := self._receive("video.start", "session.queued"))["type"] == "video.start":
+                self._begin(reply)
 
     def set_prompt(self, prompt: str) -> None:
         self._send("session.interaction", interaction={"event": {"prompt": check_prompt(prompt)}})
+
+    def fork(self) -> Stream:
+        start = {name: self._start[name] for name in ("fps", "speed") if name in self._start}
+        return ClientStream(self._remote, start | {"walk": self._walk_id, "at": self._index}, self._prefetch, self)
 
     def close(self) -> None:
         self._ended = True
         self._resources.close()
 
+    @property
+    def _walk_id(self) -> str:
+        return self._session_id or self._start["walk"]
+
+    def _begin(self, started: dict[str, Any]) -> None:
+        for warning in started["warnings"]:
+            warnings.warn(warning, stacklevel=4)
+        self._session_id, self._index = started["session_id"], started["first_chunk_index"]
+        self.seed, self.size = started["seed"], parse_size((started["width"], started["height"]))
+        self.num_frames, self._chunk_frames = started["num_frames"], started["preset"]["chunk_frames"]
+
+    def _next(self, action: list[str] | np.ndarray | None) -> Chunk:
+        if action is not None and self._prefetch:
+            raise InputError("the server has already begun the next chunk; use hold, or no prefetch", "action")
+        if self._ended:
+            raise StopIteration
+        with self._closed_on_failure():
+            if self._session_id is None:
+                self._begin(self._receive("video.start"))
+            if not self._asked:
+                self._ask(action)
+            metadata = self._receive("video.chunk_metadata")
+            data = self._socket.recv(decode=False)
+            self._asked, self._index = 0, metadata["generation_chunk_index"] + 1
+            if self._prefetch:
+                self._ask(None)
+        frames = np.frombuffer(data, np.uint8).reshape(-1, self.size[1], self.size[0], 3)
+        return Chunk(self._index - 1, frames, metadata["ledger"], np.array(metadata["poses"]))
+
+    def _ask(self, action: list[str] | np.ndarray | None) -> None:
+        given = {"motions": action.tolist()} if isinstance(action, np.ndarray) else {"actions": action}
+        self._send("session.step", **({} if action is None else given))
+        self._asked = 1
+
+    def _hold(self, keys: str) -> None:
+        camera = {"mode": "keys", "data": {"actions": list(keys)}}
+        self._send("session.interaction", interaction={"event": {"multi_modal_data": {"camera": camera}}})
+
+    def _save_walk(self, path: Path, latents: bool) -> None:
+        self._remote.download_walk(self._walk_id, path, {"at": self._index, "latents": latents})
+
     def _send(self, kind: str, /, **fields: Any) -> None:
         with suppress(ConnectionClosed):  # the messages still to be read say why
             self._socket.send(json.dumps({"type": kind, **fields}, ensure_ascii=False, default=np.generic.item))
 
-    def _receive(self, kind: str) -> dict[str, Any]:
-        while (message := json.loads(self._socket.recv()))["type"] != kind:
+    def _receive(self, *kinds: str) -> dict[str, Any]:
+        while (message := json.loads(self._socket.recv()))["type"] not in kinds:
             if message["type"] == "error":
                 raise as_exception(message)
             if message["type"] == "session.done":
                 raise StopIteration
+            if message["type"] == "session.interaction.queued":
+                for warning in message.get("warnings", ()):
+                    warnings.warn(warning, stacklevel=4)
         return message
 
     @contextmanager

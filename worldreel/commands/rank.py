@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from worldreel.engine.link.keeper import keep_rank
+from worldreel.server.web.logs import relayed_stderr
 
 
 def rank(
@@ -12,4 +13,5 @@ def rank(
     rank_secret: Annotated[str | None, typer.Option(envvar="WORLDREEL_RANK_SECRET", help="Shared with it.")] = None,
 ) -> None:
     """Run under torchrun, as one rank of a server that was given --rank-address."""
-    keep_rank(rank_address, rank_secret)
+    with relayed_stderr():
+        keep_rank(rank_address, rank_secret)
