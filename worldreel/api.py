@@ -52,7 +52,9 @@ class EngineStream(Stream):
         chunk = self._engine.next_chunk(self._session)
         assert self._engine.run is not None
         facts = early_facts(chunk.row, self._engine.run, chunk.earlier_cache_write_ms)
-        return Chunk(chunk.row.chunk, chunk.frames, vars(chunk.row) | facts, chunk.poses)
+        ledger = vars(chunk.row)  # the row itself, which its commit then completes
+        ledger.update(mfu=facts["mfu"], flops=facts["flops"])
+        return Chunk(chunk.row.chunk, chunk.frames, ledger, chunk.poses)
 
     def _hold(self, keys: str) -> None:
         self._move(controls.hold(keys))
