@@ -30,7 +30,7 @@ from worldreel.server.walks.journal import Journal, read_journal, read_notes
 log = logging.getLogger("worldreel.walks")
 
 STORAGE_ERRORS = OSError, sqlite3.Error, InputError
-MAX_FILES = 10_000
+KEPT_S, MAX_FILES, MAX_STORED_BYTES = 3600, 10_000, 5e9
 MAX_LOADED_BYTES = 2**30  # of walks that were read from disk and are still in use
 EXPIRE_EVERY_S = 5
 
@@ -144,7 +144,7 @@ class Walks:
         """A clip's walk lasts as long as the clip, unless room runs out."""
         while True:
             await asyncio.wrap_future(self._thread.submit(_logging_failure, "expiry", lambda: self._expire(clips)))
-            await asyncio.sleep(min(EXPIRE_EVERY_S, self._config.walk_ttl))
+            await asyncio.sleep(min(EXPIRE_EVERY_S, KEPT_S))
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -155,10 +155,10 @@ class Walks:
                 os.utime(self._file(name, ".journal"))
         files = [*self._folder.glob("*.walk"), *self._folder.glob("*.journal")]
         ended = [(file.stat(), file) for file in files if file.stem not in self._journals]
-        total, oldest = 0, time.time() - self._config.walk_ttl
+        total, oldest = 0, time.time() - KEPT_S
         for count, (facts, file) in enumerate(sorted(ended, key=lambda pair: -pair[0].st_mtime)):
             total += facts.st_size
-            crowded = count >= MAX_FILES or total > self._config.walk_storage_gb * 1e9
+            crowded = count >= MAX_FILES or total > MAX_STORED_BYTES
             if crowded or (facts.st_mtime < oldest and file.stem not in clips):
                 _remove(file)
 
