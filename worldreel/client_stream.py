@@ -40,6 +40,8 @@ class Remote:
 class ClientStream(Stream):
     """The server makes each chunk when it is asked for, or with `prefetch` one ahead."""
 
+    _index: int  # of the chunk that comes next
+
     def __init__(
         self, remote: Remote, start: dict[str, Any], prefetch: bool, source: "ClientStream | None" = None
     ) -> None:

@@ -19,7 +19,7 @@ from worldreel.engine.files import PARTIAL_PATTERN
 from worldreel.engine.inputs.request import Request
 from worldreel.engine.shapes import parse_size
 from worldreel.server.clips.render import Recording
-from worldreel.server.clips.store import Job, JobStore
+from worldreel.server.clips.store import Job, JobStore, storage_error
 from worldreel.server.config import ServerConfig
 from worldreel.server.errors import Refusal, as_refusal
 from worldreel.server.schedule.admission import Admission, Place
@@ -96,7 +96,7 @@ class Clips:
                 self.jobs[job.id] = job
         except BaseException as error:
             self._admission.leave(place)
-            raise _storage_error(error) if isinstance(error, sqlite3.Error) else error from None
+            raise storage_error(error, "clip") if isinstance(error, sqlite3.Error) else error from None
         log.info("%s accepted: %d frames of %s", job.id, job.num_frames, job.size)
         self._launch(job, request, place)
         return job
@@ -167,7 +167,7 @@ class Clips:
                 request = await self._stored_request(job)
             await self._attempt(job, request, place)
         except Exception as error:
-            refusal = _storage_error(error) if isinstance(error, OSError | sqlite3.Error) else as_refusal(error)
+            refusal = storage_error(error, "clip") if isinstance(error, OSError | sqlite3.Error) else as_refusal(error)
             job.status, job.error = "failed", refusal.body()
         else:
             job.status, job.progress = "completed", 100
@@ -209,7 +209,3 @@ class Clips:
     def _disk(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Once asked for, it happens, even if the caller is cancelled."""
         return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, function, *args))
-
-
-def _storage_error(error: Exception) -> Refusal:
-    return Refusal(507, "storage_error", f"the server could not store the clip: {getattr(error, 'strerror', error)}")

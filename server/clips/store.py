@@ -107,3 +107,7 @@ class JobStore:
 
     def close(self) -> None:
         self._db.close()
+
+
+def storage_error(error: Exception, what: str) -> Refusal:
+    return Refusal(507, "storage_error", f"the server could not store the {what}: {getattr(error, 'strerror', error)}")

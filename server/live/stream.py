@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
+from worldreel.engine.inputs.action import action_move
 
 from worldreel.engine.driver.session import MadeChunk, Part, Session
 from worldreel.engine.errors import InputError, RankError
-from worldreel.engine.inputs.action import action_move
 from worldreel.engine.inputs.controls import Event
 from worldreel.engine.inputs.prompt import Prompt
 from worldreel.server import clock

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
+from worldreel.engine.inputs.action import read_action
 
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs import camera, controls
-from worldreel.engine.inputs.action import read_action
 from worldreel.engine.inputs.image import MAX_IMAGE_BYTES
 from worldreel.engine.inputs.keys import held_keys
 from worldreel.server.intake.message import Integer, Message, Number

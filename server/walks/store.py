@@ -30,7 +30,7 @@ from worldreel.server.walks.journal import Journal, read_journal, read_notes
 log = logging.getLogger("worldreel.walks")
 
 STORAGE_ERRORS = OSError, sqlite3.Error, InputError
-KEPT_S, MAX_FILES, MAX_STORED_BYTES = 3600, 10_000, 5e9
+MAX_FILES = 10_000
 MAX_LOADED_BYTES = 2**30  # of walks that were read from disk and are still in use
 EXPIRE_EVERY_S = 5
 
@@ -89,7 +89,7 @@ class Walks:
                 entry.thread.shutdown()
             if entry is None or not resumable:
                 if walk.chunks and name in self._in_memory:
-                    _logging_failure(name, lambda: self._save(name, walk))
+                    _logging_failure(name, self._save, name, walk)
                 _remove(self._file(name, ".journal"))
             self._in_memory.pop(name, None)
 
@@ -143,8 +143,8 @@ class Walks:
     async def expire(self, clips: Collection[str]) -> NoReturn:
         """A clip's walk lasts as long as the clip, unless room runs out."""
         while True:
-            await asyncio.wrap_future(self._thread.submit(_logging_failure, "expiry", lambda: self._expire(clips)))
-            await asyncio.sleep(min(EXPIRE_EVERY_S, KEPT_S))
+            await asyncio.wrap_future(self._thread.submit(_logging_failure, "expiry", self._expire, clips))
+            await asyncio.sleep(min(EXPIRE_EVERY_S, self._config.walk_ttl))
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -155,10 +155,10 @@ class Walks:
                 os.utime(self._file(name, ".journal"))
         files = [*self._folder.glob("*.walk"), *self._folder.glob("*.journal")]
         ended = [(file.stat(), file) for file in files if file.stem not in self._journals]
-        total, oldest = 0, time.time() - KEPT_S
+        total, oldest = 0, time.time() - self._config.walk_ttl
         for count, (facts, file) in enumerate(sorted(ended, key=lambda pair: -pair[0].st_mtime)):
             total += facts.st_size
-            crowded = count >= MAX_FILES or total > MAX_STORED_BYTES
+            crowded = count >= MAX_FILES or total > self._config.walk_storage_gb * 1e9
             if crowded or (facts.st_mtime < oldest and file.stem not in clips):
                 _remove(file)
 
@@ -194,7 +194,7 @@ class Walks:
         entry = self._journals[session.id]
 
         def write() -> None:
-            if (journal := entry.journal) is not None and not _logging_failure(session.id, lambda: change(journal)):
+            if (journal := entry.journal) is not None and not _logging_failure(session.id, change, journal):
                 entry.journal = None  # one with a gap would resume in another world
                 journal.close()
                 _remove(self._file(session.id, ".journal"))
@@ -208,9 +208,9 @@ class Walks:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
 
 
-def _logging_failure(name: str, work: Callable[[], object]) -> bool:
+def _logging_failure(name: str, work: Callable[..., object], *arguments: object) -> bool:
     try:
-        work()
+        work(*arguments)
     except STORAGE_ERRORS as error:
         log.warning("%s: a walk was not stored: %s", name, error)
         return False

@@ -177,10 +177,9 @@ def test_a_closed_engine_says_so(folder):
 
 def test_gymnasiums_own_check_passes(folder):
     options = {"prompt": "a lake", "image": IMAGE, "size": "32x16", "render_mode": "rgb_array"}
-    with gymnasium.make("worldreel.gym:Worldreel-v0", model=str(QUICK), data_dir=folder, **options) as env:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            check_env(env.unwrapped)
+    env = gymnasium.make("worldreel.gym:Worldreel-v0", model=str(QUICK), data_dir=folder, **options)
+    with env, warnings.catch_warnings(action="error"):
+        check_env(env.unwrapped)
 
 
 @pytest.mark.slow
