@@ -1,11 +1,10 @@
 """The fields and file parts that give a camera path."""
 
-import base64
 from typing import Any
 
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.trajectory import Trajectory, from_document, load_trajectory, read_trajectory, renamed
-from worldreel.server.intake.sources import Sources
+from worldreel.server.intake.sources import Sources, decode_data_url
 from worldreel.server.intake.unpack import parse_json
 
 
@@ -44,9 +43,4 @@ def _guard(sources: Sources, name: str, field: str) -> None:
 
 
 def _contents(text: str) -> bytes:
-    if not text.startswith("data:"):
-        return text.encode(errors="replace")
-    try:
-        return base64.b64decode(text.partition(";base64,")[2])
-    except ValueError:
-        raise InputError("a data: URL must hold base64, as in data:;base64,...", "poses") from None
+    return decode_data_url(text, "poses") if text.startswith("data:") else text.encode(errors="replace")

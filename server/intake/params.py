@@ -32,17 +32,9 @@ def _from_text(value: Any, info: ValidationInfo) -> Any:
     return parse_json(value, info.field_name) if isinstance(value, str) else value
 
 
-def _reference(value: Any, info: ValidationInfo) -> Any:
-    """Some clients send the address alone."""
-    return {"image_url": value} if isinstance(value, str) and not _is_json(value) else _from_text(value, info)
-
-
 def _prompts(value: Any, info: ValidationInfo) -> Any:
-    return _from_text(value, info) if isinstance(value, str) and _is_json(value) else value
-
-
-def _is_json(text: str) -> bool:
-    return text[:1000].lstrip().startswith(("{", "["))
+    """One prompt may come as it is typed on the command line."""
+    return _from_text(value, info) if isinstance(value, str) and value[:1000].lstrip()[:1] in ("{", "[") else value
 
 
 class ImageReference(Message):
@@ -67,8 +59,8 @@ class VideoParams(PeerFields):
     seconds: Number | None = Field(None, gt=0, le=MAX_SECONDS, description="The length, at fps.")
     fps: Integer = Field(DEFAULT_FPS, ge=1, le=MAX_FPS, description="The playback rate, by which all seconds count.")
     seed: Integer | None = Field(None, description="Random unless given.")
-    image_reference: Annotated[ImageReference | None, BeforeValidator(_reference)] = None
-    input_reference: Annotated[ImageReference | None, BeforeValidator(_reference)] = None
+    image_reference: Annotated[ImageReference | None, BeforeValidator(_from_text)] = None
+    input_reference: ImageReference | None = None
     reference_url: str | None = Field(None, description="The start image, as a URL or path.")
     fit: Fit | None = Field(None, description="How the start image fills the video. It is stretched unless given.")
     actions: str | None = Field(None, description='A key script, such as "w*6,d+j:0.5*2s".')

@@ -15,7 +15,7 @@ from worldreel.engine.inputs.trajectory import MAX_CAMERA_BYTES, as_npz, load_tr
 from worldreel.engine.inputs.walk_file import MAX_WALK_BYTES
 from worldreel.server.intake.camera_fields import is_path
 from worldreel.server.intake.params import VideoParams
-from worldreel.server.intake.sources import _decode as decode_data_url
+from worldreel.server.intake.sources import decode_data_url
 from worldreel.server.intake.unpack import parse_json
 
 MAX_LINE_BYTES = 100 * 2**20

@@ -39,7 +39,7 @@ AWAY = (502, 503, 504)  # a server that is stopping, or a router with no replica
 class LocalMaker:
     def __init__(self, config: EngineConfig) -> None:
         self._engine = LocalEngine(config)
-        self._config = ServerConfig.model_construct(max_size=config.max_size, max_frames=10**9)
+        self._config = ServerConfig.model_construct(**vars(config), max_frames=10**9)
         spec, results = self._engine.spec, config.model_dump(include={"precision", "fp8_attention", "decoder"})
         self.identity = f"{spec.fingerprint} {spec.preset} {results} {config.max_size}"
 
