@@ -1,88 +1,100 @@
-"""Time our streaming decoder and diffusers' on one steady chunk, with the same weights, in TF32 on a GPU.
+"""Time a steady chunk in our decoder and in diffusers', with the same weights, and in a tiny decoder with random ones.
 
-python benchmarks/decoder.py
+    python benchmarks/decoder.py [--size 192x128]
+
+On a GPU all three run in TF32. It prints one line of JSON.
 """
 
 import argparse
 import json
-import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from diffusers import AutoencoderKLWan
+from stopwatch import median_ms
 from torch import Tensor
 
 from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.checkpoints.tiny_decoder import tiny_shapes
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.buffers import Buffers
 from worldreel.engine.device.graphs import cuda_recorder
 from worldreel.engine.device.group import Group
+from worldreel.engine.kernels.choose import choose_kernels
+from worldreel.engine.kernels.vae import VaeKernels
 from worldreel.engine.ledger.flops import nominal
 from worldreel.engine.ledger.peaks import device_peaks, mfu
+from worldreel.engine.models.tiny_decoder import TinyDecoder
 from worldreel.engine.models.vae_layers import VaeState
+from worldreel.engine.ranks.joining import take_device
 from worldreel.engine.ranks.load import load_vae
-from worldreel.engine.ranks.startup import choose_kernels, take_device
+from worldreel.engine.shapes import Size
 
 
-def median_ms(work: Callable[[], object], cuda: bool, repeats: int = 5) -> float:
-    wait, times = torch.cuda.synchronize if cuda else lambda: None, []
-    for _ in range(repeats):
-        wait()
-        started = time.perf_counter()
-        work()
-        wait()
-        times.append(1000 * (time.perf_counter() - started))
-    return statistics.median(times)
-
-
-@torch.no_grad()
-def time_decoders(config: EngineConfig) -> dict:
-    spec, size, device = find_model(config), config.largest, take_device(config, 0, 1)
-    cuda, kernels, shape = device.type == "cuda", choose_kernels(config, device), spec.vae
-    torch.backends.cudnn.benchmark = True
-    ours, tails = load_vae(spec, device, torch.float32), Buffers(device)
+def steady_decoders(
+    spec: ModelSpec, size: Size, device: torch.device, kernels: VaeKernels
+) -> dict[str, Callable[[], Tensor]]:
+    """Each decodes one more latent frame of a stream that is under way."""
+    vae, shape = load_vae(spec, device, torch.float32), spec.vae
     theirs = AutoencoderKLWan(
         base_dim=shape.encoder_stem,
         decoder_base_dim=shape.decoder_widths[-1],
         dim_mult=[width // shape.encoder_stem for width in shape.encoder_widths],
         num_res_blocks=shape.res_blocks,
     )
-    theirs.load_state_dict(ours.state_dict())
+    theirs.load_state_dict(vae.state_dict())
     theirs.to(device).eval().clear_cache()
-    latents = torch.randn(spec.preset.chunk_frames, 1, size.height // 8, size.width // 8, 16, device=device)
+    weights = (
+        (name, torch.randn(shape) / torch.Size(shape[1:]).numel() ** 0.5) for name, shape in tiny_shapes().items()
+    )
+    tiny = TinyDecoder(weights, takes_normalised=True).to(device)
+    latent, tails = torch.randn(1, size.height // 8, size.width // 8, 16, device=device), Buffers(device)
 
-    def decode_ours(first: bool = False) -> Tensor:
-        for index, latent in enumerate(latents):
-            pixels = ours.decode(latent, VaeState(tails, first and not index, Group(), [], kernels.vae))
-        return pixels
+    def ours(decode: Callable[[Tensor, VaeState], Tensor], first: bool = False) -> Tensor:
+        return decode(latent, VaeState(tails, first, Group(), [size.width // 8], kernels))
 
-    def decode_theirs(first: bool = False) -> Tensor:
-        """diffusers' own loop, with its history kept from one chunk to the next."""
-        for index, latent in enumerate(latents):
-            x = theirs.post_quant_conv((latent * ours.std + ours.mean).movedim(-1, 0)[None].contiguous())
-            pixels = theirs.decoder(x, feat_cache=theirs._feat_map, feat_idx=[0], first_chunk=first and not index)
-        return pixels[0].movedim(0, -1)
+    def diffusers(first: bool = False) -> Tensor:
+        """The body of its own loop, with its history kept from one call to the next."""
+        x = theirs.post_quant_conv((latent * vae.std + vae.mean).movedim(-1, 0)[None].contiguous())
+        return theirs.decoder(x, feat_cache=theirs._feat_map, feat_idx=[0], first_chunk=first)[0].movedim(0, -1)
 
-    decode_ours(first=True)
-    decode_theirs(first=True)
-    got, wanted = decode_ours(), decode_theirs()
-    error = float((got - wanted).norm() / wanted.norm())
-    if not error < 1e-2:
+    decoders = {"ours": partial(ours, vae.decode), "diffusers": diffusers, "tiny": partial(ours, tiny)}
+    for decode in decoders.values():
+        decode(first=True)
+    got, wanted, _ = (decode() for decode in decoders.values())
+    if not (error := float((got - wanted).norm() / wanted.norm())) < 1e-2:
         raise SystemExit(f"the decoders differ by {error:.2g}, so their times do not compare")
-    theirs_ms = median_ms(decode_theirs, cuda)
-    ours_ms = median_ms(cuda_recorder()(decode_ours) if kernels.graphs else decode_ours, cuda)
-    name = torch.cuda.get_device_name() if cuda else "CPU"
+    return decoders
+
+
+@torch.no_grad()
+def time_decoders(config: EngineConfig, repeats: int) -> dict:
+    spec, size, device = find_model(config), config.largest, take_device(config, 0, 1)
+    kernels = choose_kernels(config, spec, device)
+    torch.backends.cudnn.benchmark = True
+    times = {}
+    for name, decode in steady_decoders(spec, size, device, kernels.vae).items():
+        work = cuda_recorder()(decode) if kernels.graphs and name != "diffusers" else decode
+        times[f"{name}_ms"] = spec.preset.chunk_frames * median_ms(work, device, repeats)
+    card = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     flops = nominal(spec, size, 1, chunk=1)["vae"].flops_per_chunk_all_ranks
-    use = mfu(flops, ours_ms, 1, device_peaks(name, None).get("tf32"))
-    return {"device": name, "ours_ms": ours_ms, "diffusers_ms": theirs_ms, "mfu": use, "error": error}
+    return {
+        "device": card,
+        **times,
+        "nominal_mfu": mfu(flops, times["ours_ms"], 1, device_peaks(card, None).get("tf32")),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="random:14b")
     parser.add_argument("--size", default="832x480", dest="max_size")
-    print(json.dumps(time_decoders(EngineConfig.checked(**vars(parser.parse_args())))))
+    parser.add_argument("--repeats", type=int, default=5)
+    options = vars(parser.parse_args())
+    repeats = options.pop("repeats")
+    print(json.dumps(time_decoders(EngineConfig.checked(attention="sdpa", **options), repeats)))
 
 
 if __name__ == "__main__":

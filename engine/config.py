@@ -52,7 +52,9 @@ class EngineConfig(PresetOptions):
     split_vae: bool = Field(True, description="Split the VAE by width across the ranks.")
     preset: str | None = Field(None, description="A named schedule and window, instead of the model's default.")
     decoder: str | None = Field(None, description="A tiny decoder (TAEHV) instead of the VAE's: faster, and softer.")
-    decoder_latents: Literal["auto", "normalised", "raw"] = Field("auto", description="What --decoder takes.")
+    decoder_latents: Literal["auto", "normalised", "raw"] = Field(
+        "auto", description="What --decoder takes: normalised as taew2_1, raw as lighttaew2_1, or auto by those names."
+    )
     overlap: bool = Field(True, description="On CUDA, exchange between ranks while computing.")
     text_encoder: Literal["auto", "device", "host"] = Field("auto", description="Where the text encoder lives.")
     max_size: str = Field("832x480", description="Requests may have up to this area. CUDA warms up at this size.")

@@ -20,13 +20,18 @@ FIRST_SEED = 1_000_000  # training draws every scene from one generator with a s
 MINUTE = 81  # chunks: 969 frames
 BF16 = Kernels(dtype=torch.bfloat16, cache_dtype=torch.bfloat16)
 FAST = replace(BF16, fp8_linear=True, decoder_dtype=torch.bfloat16)
-VARIANTS: dict[str, tuple[Kernels, int | None]] = {
-    "fp32": (FP32, None),
-    "bf16": (BF16, None),
-    "fp8 matmuls": (FAST, None),
-    "no sink": (FP32, 0),
-    "fp8 matmuls and attention": (replace(FAST, cache_dtype=FP8), None),
+VARIANTS: dict[str, tuple[Kernels, dict[str, int]]] = {
+    "fp32": (FP32, {}),
+    "bf16": (BF16, {}),
+    "fp8 matmuls": (FAST, {}),
+    "no sink": (FP32, {"sink": 0}),
+    "fp8 matmuls and attention": (replace(FAST, cache_dtype=FP8), {}),
+    "short chunks": (FP32, {"chunk_frames": 1}),
+    "3 steps": (FP32, {"steps": 3}),
+    "2 steps": (FP32, {"steps": 2}),
+    "1 step": (FP32, {"steps": 1}),
 }
+STEERED = ("fp32", "short chunks")  # what the player uses
 
 
 def psnr(a: Tensor, b: Tensor) -> float:
@@ -65,12 +70,12 @@ def steering(player: Player, key: str, trials: int) -> dict[str, float]:
     return {"right": len(speeds) / trials, "speed": mean(speeds or [0]), "right_on_truth": truth_right / trials}
 
 
-def endurance(walks: list[Trial], played: Tensor, reference: Tensor) -> dict[str, float]:
+def endurance(walks: list[Trial], played: Tensor, reference: Tensor | None) -> dict[str, float]:
     """The end of a minute of random keys. The scenery is invented by then, but should be as rich as the truth."""
     late = slice(-160, None, 4)
     details = [detail(frames[late]) / detail(walk.truth(late)) for walk, frames in zip(walks, played, strict=True)]
     report = {"last_10_s_detail": mean(details)}
-    if played is not reference:
+    if reference is not None:
         report["first_10_s_psnr_to_fp32"] = psnr(played[:, :160], reference[:, :160])
         report["last_10_s_psnr_to_fp32"] = psnr(played[:, late], reference[:, late])
     return report
@@ -98,22 +103,28 @@ def main(
     model: Annotated[str, typer.Option(help="demo, or a folder written by the trainer.")] = "demo",
     out: Annotated[Path, typer.Option(help="Where the contact sheets and report.json go.")] = Path("runs/evaluation"),
     trials: Annotated[int, typer.Option(min=1, max=999, help="For each key, and for the first two chunks.")] = 20,
+    variant: Annotated[list[str] | None, typer.Option(help=f"Only these, of: {', '.join(VARIANTS)}.")] = None,
 ) -> None:
+    if unknown := set(variant or ()) - VARIANTS.keys():
+        raise typer.BadParameter(f"{min(unknown)!r} is not one of {', '.join(VARIANTS)}", param_hint="--variant")
     out.mkdir(parents=True, exist_ok=True)
     report: dict[str, Any] = {"version": 1, "trials": trials}
     walks = [Trial.draw(FIRST_SEED + 10_000 + look, MINUTE) for look in range(len(world.LOOKS))]
     reference = None
-    for name, (kernels, sink) in VARIANTS.items():
-        player = Player(model, kernels, sink)
+    for name, (kernels, preset) in VARIANTS.items():
+        if variant and name not in variant:
+            continue
+        player = Player(model, kernels, **preset)
         played = torch.stack([player.play(walk) for walk in walks])
         sheet = contact_sheet(list(played[:, ::120]), [f"{7.5 * column:g} s" for column in range(9)])
         sheet.save(out / f"{name.replace(' ', '-')}.png")
         report[name] = {"opening": opening(player, trials)}
-        if reference is None:
-            reference = played
+        if name in STEERED:
             report[name]["keys"] = {key: steering(player, key, trials) for key in flow.KEYS}
             report[name]["switches"] = switching(player)
-        report[name] |= endurance(walks, played, reference)
+        same_noise = not preset.keys() & {"steps", "chunk_frames"}
+        report[name] |= endurance(walks, played, reference if same_noise else None)
+        reference = played if name == "fp32" else reference
         print(name, json.dumps(report[name]), flush=True)
         (out / "report.json").write_text(json.dumps(report, indent=2) + "\n")
 

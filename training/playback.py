@@ -60,16 +60,17 @@ class Trial:
 
 
 class Player:
-    def __init__(self, model: str, kernels: Kernels = FP32, sink: int | None = None) -> None:
-        spec, cpu = find_model(EngineConfig.checked(model=model, sink=sink)), torch.device("cpu")
+    def __init__(self, model: str, kernels: Kernels = FP32, **preset: int) -> None:
+        spec, cpu = find_model(EngineConfig.checked(model=model, **preset)), torch.device("cpu")
         with torch.no_grad():
-            dit, vae = load_dit(spec, cpu, kernels.dtype), load_vae(spec, cpu, kernels.decoder_dtype)
+            dit = load_dit(spec, cpu, kernels.dtype, fp8=kernels.fp8_linear)
+            vae = load_vae(spec, cpu, kernels.decoder_dtype)
             self.runtime = Runtime(spec, dit, vae, load_umt5(spec, cpu, kernels.dtype), Group(), kernels)
 
     @torch.no_grad()
     def play(self, trial: Trial, prompts: dict[int, str] | None = None) -> Tensor:
-        """uint8 frames [T, H, W, 3]. `prompts` says at which chunks the prompt changes."""
-        prompts = {0: PROMPT} | (prompts or {})
+        """uint8 frames [T, H, W, 3]. `prompts` says at which chunks, of the trained length, the prompt changes."""
+        by_frame = {0: PROMPT} | {CHUNK * chunk: prompt for chunk, prompt in (prompts or {}).items()}
         rig = Rig()
         pitch = round(float(trial.start[0, 3]) / walks.PITCH_STEP)
         for _ in range(abs(pitch)):
@@ -78,10 +79,10 @@ class Player:
         image = trial.truth(slice(1))[0].movedim(-1, 0) / 127.5 - 1
         spec, lens = self.runtime.spec, default_intrinsics(SIZE)
         self.runtime.open(Open(slot=0, size=SIZE, seed=trial.seed, intrinsics=lens, preset=spec.preset), image)
-        frames = []
-        for chunk in range(len(motions) // CHUNK):
-            ids = read_prompt(spec, prompts[chunk]).ids if chunk in prompts else None
-            made = run_chunk(self.runtime, 0, motions[chunk * CHUNK : (chunk + 1) * CHUNK], ids)
+        frames, length = [], spec.preset.chunk_frames
+        for start in range(0, len(motions), length):
+            ids = read_prompt(spec, by_frame[start]).ids if start in by_frame else None
+            made = run_chunk(self.runtime, 0, motions[start : start + length], ids)
             frames.append(torch.from_numpy(made.frames))
         self.runtime.close(0)
         return torch.cat(frames)

@@ -7,16 +7,14 @@ import itertools
 import logging
 import secrets
 import subprocess
-import tempfile
 import threading
 import time
-from pathlib import Path
 from typing import TypeVar
 
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError, RankError
-from worldreel.engine.link.channel import Listener, tcp_endpoint
+from worldreel.engine.link.channel import Listener, PrivateFolder, tcp_endpoint
 from worldreel.engine.link.messages import REPLIES, Command, Encode, Encoded, Failed, Hello, Load, Pulse, Ready, Reply
 from worldreel.engine.link.process import describe_exit, end_rank, local_variables, spawn_rank
 
@@ -36,12 +34,10 @@ class Ranks:
 
     def __init__(self, config: EngineConfig, spec: ModelSpec) -> None:
         self.config, self.spec = config, spec
-        self._folder = tempfile.TemporaryDirectory(prefix="worldreel-", ignore_cleanup_errors=True)
         self._remote = config.rank_address is not None
-        if config.rank_address is not None:
-            self._endpoint = tcp_endpoint(config.rank_address, config.rank_secret)
-        else:
-            self._endpoint = f"ipc://{self._folder.name}/channel"
+        remote = None if config.rank_address is None else tcp_endpoint(config.rank_address, config.rank_secret)
+        self._folder = PrivateFolder()
+        self._endpoint = remote or self._folder.endpoint
         self._listener = Listener(self._endpoint, config.rank_secret if self._remote else None)
         self._processes: list[subprocess.Popen] = []
         self._inbox: list[list[tuple[Reply, memoryview]]] = [[] for _ in range(config.ranks)]
@@ -69,7 +65,7 @@ class Ranks:
     def load(self) -> Ready:
         """Wait until every rank has the model and is warm."""
         self.from_all(Hello, float("inf"))  # other machines may start whenever they like
-        spec, store = (None, None) if self._remote else (self.spec, Path(self._folder.name) / "store")
+        spec, store = (None, None) if self._remote else (self.spec, self._folder.path / "store")
         self.send(Load(config=self.config, spec=spec, store=store, group_id=secrets.token_hex(8)))
         ready = self.from_all(Ready, START_S)[0]
         self._silence_limit = min(SILENCE_S, self.config.hang_timeout)
@@ -99,7 +95,9 @@ class Ranks:
             self.watch(wait_ms=100)
             if not self._inbox[rank] and self._looked - self._advanced > patience:
                 stuck = [str(index) for index, pulse in enumerate(self._pulses) if not pulse.waiting]
-                raise RankError(f"rank {' or '.join(stuck) or rank} made no progress for {patience:g} s")
+                if not stuck:  # so none is to blame
+                    raise RankError(f"every rank has waited {patience:g} s for its device or for another rank")
+                raise RankError(f"rank {' or '.join(stuck)} made no progress for {patience:g} s")
         reply, body = self._inbox[rank].pop(0)
         if not isinstance(reply, kind):
             raise RankError(f"rank {rank} sent {reply.type} out of turn")
@@ -168,4 +166,4 @@ class Ranks:
         for process in processes:
             end_rank(process)
         self._listener.close()  # which is what tells remote ranks
-        self._folder.cleanup()
+        self._folder.remove()

@@ -32,7 +32,8 @@ class Run:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         spec = replace(self.spec, preset=preset)
         nominal = flops.nominal(spec, size, self.config.ranks, chunk)
-        executed = flops.executed(spec, size, self.config.ranks, chunk, work, self.config.split_vae)
+        cpu, fast = self.ready.device == "cpu", self.config.precision == "fast"
+        executed = flops.executed(spec, size, self.config.ranks, chunk, work, self.config.split_vae, cpu, fast)
         if recalled:
             nominal["dit"] = executed["dit"] = flops.Count(0, {}, {})
         return {part: vars(n) for part, n in nominal.items()}, {part: vars(n) for part, n in executed.items()}
@@ -44,18 +45,21 @@ class Run:
     @property
     def number_types(self) -> dict[str, str]:
         """What each stage's matmuls run in, and so which peak it is held against."""
-        if self.ready.device == "cpu":
-            return {"dit": "fp32", "vae": "fp32"}
-        return {"dit": "fp8", "vae": "bf16"} if self.config.precision == "fast" else {"dit": "bf16", "vae": "tf32"}
+        cuda = self.ready.device == "cuda"
+        if self.config.precision == "fast":
+            return {"dit": "fp8" if cuda and self.ready.has_fp8 else "bf16", "vae": "bf16"}
+        return {"dit": "bf16", "vae": "tf32"} if cuda else {"dit": "fp32", "vae": "fp32"}
 
     def describe(self) -> dict[str, Any]:
+        tiny = self.spec.tiny_decoder
         return {
             "id": self.id,
             "model": self.spec.name,
             "random_weights": self.spec.files is None,
             **self.config.model_dump(include={"ranks", "precision", "fp8_attention", "eager", "split_vae"}),
-            **self.ready.model_dump(exclude={"type"}),
+            **self.ready.model_dump(exclude={"type", "has_fp8"}),
             "preset": vars(self.spec.preset),
+            "tiny_decoder": tiny and {"file": tiny.path.name, "latents": tiny.latents},
             "peaks": self.peaks,
             "number_types": self.number_types,
         }
@@ -124,7 +128,7 @@ def start_row(
         preset=vars(preset),
         recalled=recalled,
         precision=config.precision + "+fp8-attention" * config.fp8_attention,
-        decoder=run.number_types["vae"],
+        decoder=run.number_types["vae"] + "+tiny" * bool(run.spec.tiny_decoder),
         work=work.model_dump(),
         nominal=nominal,
         executed=executed,

@@ -4,8 +4,14 @@ Local ranks use a Unix socket in a private folder. Over TCP, CURVE encrypts the 
 knows the shared secret from which both key pairs come.
 """
 
+import fcntl
 import hashlib
+import os
+import shutil
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
@@ -14,6 +20,37 @@ from zmq.utils import z85
 from worldreel.engine.errors import InputError
 
 MIN_SECRET_LENGTH = 16
+FOLDER_PREFIX = "worldreel-ranks-"
+LONGEST_TMPDIR = 64  # a Unix socket's whole path may have only about 100 bytes
+
+
+class PrivateFolder:
+    """For local ranks' socket and store. It is locked while in use, so one that a killed process left can be told."""
+
+    def __init__(self) -> None:
+        parent = Path(tempfile.gettempdir())
+        if len(os.fsencode(parent)) > LONGEST_TMPDIR:
+            parent = Path("/tmp")
+        for socket in parent.glob(f"{FOLDER_PREFIX}*/channel"):  # which is made after its folder is locked
+            with suppress(OSError):
+                os.close(_lock(socket.parent))
+                shutil.rmtree(socket.parent)
+        self.path = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=parent))
+        self.endpoint, self._lock = f"ipc://{self.path}/channel", _lock(self.path)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        os.close(self._lock)
+
+
+def _lock(folder: Path) -> int:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def tcp_endpoint(address: str, secret: str | None) -> str:

@@ -127,6 +127,7 @@ class Ready(BaseModel):
     load_s: float
     warm_up_s: float
     torch_version: str
+    has_fp8: bool = True  # on a card without it, `fast` leaves the DiT in BF16
 
 
 class Work(BaseModel, frozen=True):

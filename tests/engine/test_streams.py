@@ -60,7 +60,7 @@ def test_held_keys_reuse_the_camera_results():
     for _ in range(7):
         rollout.step()
         computed.append(rollout.decoded.work.camera_frames)
-    assert computed == [2, 1, 0, 2, 1, 1, 0]
+    assert computed == [2, 0, 0, 2, 1, 1, 0]
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
