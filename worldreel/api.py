@@ -14,16 +14,21 @@ from worldreel.engine.driver.local import LocalEngine
 from worldreel.engine.driver.session import Session
 from worldreel.engine.inputs import controls
 from worldreel.engine.inputs.action import action_move
+from worldreel.engine.inputs.course import Course
 from worldreel.engine.inputs.prompt import read_prompt
+from worldreel.engine.inputs.request import Request
+from worldreel.engine.inputs.timing import DEFAULT_FPS
 from worldreel.engine.inputs.walk_file import save_walk
 from worldreel.engine.ledger.report import run_report
 from worldreel.engine.ledger.rows import early_facts
 from worldreel.stream import Chunk, Stream
+from worldreel.video import Frames
 
 
 class EngineStream(Stream):
-    def __init__(self, engine: LocalEngine, session: Session, shot: Shot) -> None:
-        self._engine, self._session, self._shot, self._closed = engine, session, shot, False
+    def __init__(self, engine: LocalEngine, session: Session, fps: int) -> None:
+        self._engine, self._session, self._fps, self._closed = engine, session, fps, False
+        self.prompts = tuple(session.request.report()["prompts"])
         self.seed, self.size, self.num_frames = session.request.seed, session.request.size, session.request.frames
         self._chunk_frames, self._has_camera = session.chunk_frames, engine.spec.dit.camera
 
@@ -34,10 +39,11 @@ class EngineStream(Stream):
         self._session.controls.push(controls.Event("", self._session.clock(), prompt=words))
 
     def fork(self) -> Stream:
-        engine, shot = self._engine, Shot(walk=self._session.walk)
-        session = Session(to_request(engine.spec, engine.largest, None, None, shot, endless=True))
-        engine.seat(session, evict=False)  # now, while this stream's slot can still be copied
-        return EngineStream(engine, session, shot)
+        request, walk = self._session.request, self._session.walk
+        course = Course(speed=request.course.speed)
+        session = Session(Request(request.origin, walk.prompt, None, course, walk=walk, shown_from=walk.chunks))
+        self._engine.seat(session, evict=False)  # now, while this stream's slot can still be copied
+        return EngineStream(self._engine, session, self._fps)
 
     def close(self) -> None:
         self._closed = True
@@ -72,14 +78,20 @@ class Engine:
     def __init__(self, model: str | PathLike = "demo", **options: Any) -> None:
         self._engine = LocalEngine(EngineConfig.checked(model=str(model), **options))
 
-    def stream(self, prompt: str | None = None, image: ImageLike | None = None, **shot: Unpack[Shot]) -> Stream:
+    def stream(
+        self, prompt: str | None = None, image: ImageLike | None = None, *, fps: int = DEFAULT_FPS, **shot: Unpack[Shot]
+    ) -> Stream:
         """Endless, unless `frames`, `actions` or `trajectory` gives it a length."""
-        return self._open(prompt, image, shot, endless=True)
+        return self._open(prompt, image, shot, fps, endless=True)
 
-    def generate(self, prompt: str | None = None, image: ImageLike | None = None, **shot: Unpack[Shot]) -> np.ndarray:
+    def generate(
+        self, prompt: str | None = None, image: ImageLike | None = None, *, fps: int = DEFAULT_FPS, **shot: Unpack[Shot]
+    ) -> Frames:
         """A whole clip, as uint8 (T, H, W, 3)."""
-        with closing(self._open(prompt, image, shot, endless=False)) as stream:
-            return np.concatenate([chunk.frames for chunk in stream])
+        with closing(self._open(prompt, image, shot, fps, endless=False)) as stream:
+            frames = np.concatenate([chunk.frames for chunk in stream]).view(Frames)
+        frames.fps, frames.seed, frames.prompts = fps, stream.seed, stream.prompts
+        return frames
 
     def ledger(self) -> dict[str, Any]:
         """The steady-state report of what this engine has made."""
@@ -96,8 +108,8 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _open(self, prompt: str | None, image: ImageLike | None, shot: Shot, endless: bool) -> EngineStream:
-        request = to_request(self._engine.spec, self._engine.largest, prompt, image, shot, endless)
+    def _open(self, prompt: str | None, image: ImageLike | None, shot: Shot, fps: int, endless: bool) -> EngineStream:
+        request = to_request(self._engine.spec, self._engine.largest, prompt, image, shot, endless, fps)
         for warning in request.warnings:
             warnings.warn(warning, stacklevel=3)
-        return EngineStream(self._engine, Session(request), shot)
+        return EngineStream(self._engine, Session(request), fps)

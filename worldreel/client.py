@@ -33,6 +33,7 @@ class Clip:
     seed: int
     size: tuple[int, int]
     num_frames: int
+    prompts: tuple[dict[str, Any], ...] = ()  # each timed prompt, with the frame at which it took effect
 
     def save(self, path: str | PathLike) -> None:
         save_mp4(path, self.mp4)
@@ -59,26 +60,7 @@ class Client:
         **shot: Unpack[Shot],
     ) -> Clip:
         """Wait for an MP4. `progress` is called with each new percentage. Nothing is left on the server."""
-        fields, files = self._fields(self._model(), prompt, shot, fps)
-        files |= {} if image is None else {"input_reference": image_bytes(image)}
-        video = self._call("POST", "/v1/videos", data=fields, files=files).json()
-        path, reported = f"/v1/videos/{video['id']}", None
-        try:
-            for warning in video["warnings"]:
-                warnings.warn(warning, stacklevel=2)
-            while True:
-                if progress is not None and video["progress"] != reported:
-                    progress(reported := video["progress"])
-                if video["status"] == "failed":
-                    raise GenerationError(video["error"]["message"])
-                if video["status"] == "completed":
-                    mp4 = self._get_patiently(f"{path}/content").content
-                    return Clip(video["id"], mp4, video["seed"], parse_size(video["size"]), video["num_frames"])
-                time.sleep(POLL_S)
-                video = self._get_patiently(path).json()
-        finally:
-            with suppress(httpx.HTTPError):
-                self._http.delete(path, timeout=5)
+        return self._clip(prompt, image, shot, fps, progress)
 
     def stream(
         self,
@@ -91,9 +73,7 @@ class Client:
     ) -> Stream:
         """Endless, unless `frames` or `actions` gives it a length. With `prefetch`, the server keeps a chunk ahead."""
         model = self._model()
-        start, files = self._fields(model, prompt, shot, fps)
-        if files:
-            raise InputError("a stream from a server takes keys, not camera files", "trajectory")
+        start = self._fields(model, prompt, shot, fps)
         if image is not None:
             start["image_reference"] = {"image_url": f"data:;base64,{base64.b64encode(image_bytes(image)).decode()}"}
         return ClientStream(Remote(self._url, self._headers, model, self._download_walk), start, prefetch)
@@ -111,12 +91,43 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _fields(
-        self, model: dict[str, Any], prompt: str | None, shot: Shot, fps: int
-    ) -> tuple[dict[str, Any], dict[str, bytes]]:
+    def _clip(
+        self,
+        prompt: str | None,
+        image: ImageLike | None,
+        shot: Shot,
+        fps: int,
+        progress: Callable[[int], object] | None,
+        walk_to: Path | None = None,
+    ) -> Clip:
+        fields = self._fields(self._model(), prompt, shot, fps)
+        files = {} if image is None else {"input_reference": image_bytes(image)}
+        video = self._call("POST", "/v1/videos", data=fields, files=files).json()
+        path, reported = f"/v1/videos/{video['id']}", None
+        try:
+            for warning in video["warnings"]:
+                warnings.warn(warning, stacklevel=3)
+            while True:
+                if progress is not None and video["progress"] != reported:
+                    progress(reported := video["progress"])
+                if video["status"] == "failed":
+                    raise GenerationError(video["error"]["message"])
+                if video["status"] == "completed":
+                    mp4 = self._get_patiently(f"{path}/content").content
+                    if walk_to is not None:
+                        self._download_walk(video["id"], walk_to, {})
+                    size, prompts = parse_size(video["size"]), tuple(video["prompts"])
+                    return Clip(video["id"], mp4, video["seed"], size, video["num_frames"], prompts)
+                time.sleep(POLL_S)
+                video = self._get_patiently(path).json()
+        finally:
+            with suppress(httpx.HTTPError):
+                self._http.delete(path, timeout=5)
+
+    def _fields(self, model: dict[str, Any], prompt: str | None, shot: Shot, fps: int) -> dict[str, Any]:
         walk = shot.get("walk")
-        fields, files = to_fields(model["default_prompt"] if prompt is None and walk is None else prompt, shot)
-        return fields | {"fps": fps} | ({} if walk is None else {"walk": self._upload_walk(walk)}), files
+        fields, _ = to_fields(model["default_prompt"] if prompt is None and walk is None else prompt, shot)
+        return fields | {"fps": fps} | ({} if walk is None else {"walk": self._upload_walk(walk)})
 
     def _upload_walk(self, walk: str | PathLike | Walk) -> str:
         if isinstance(walk, Walk):

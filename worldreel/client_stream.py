@@ -87,6 +87,7 @@ class ClientStream(Stream):
             warnings.warn(warning, stacklevel=4)
         self._session_id, self._index = started["session_id"], started["first_chunk_index"]
         self.seed, self.size = started["seed"], parse_size((started["width"], started["height"]))
+        self.prompts = tuple(started.get("prompts", ()))
         self.num_frames, self._chunk_frames = started["num_frames"], started["preset"]["chunk_frames"]
 
     def _next(self, action: list[str] | np.ndarray | None) -> Chunk:

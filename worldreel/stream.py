@@ -12,7 +12,6 @@ import numpy as np
 from worldreel.engine.errors import GenerationError, InputError
 from worldreel.engine.inputs.action import read_action
 from worldreel.engine.inputs.keys import held_keys
-from worldreel.engine.inputs.timing import DEFAULT_FPS
 from worldreel.video import save_video
 
 Action = str | Sequence[Any] | np.ndarray
@@ -32,9 +31,10 @@ class Stream(ABC):
     seed: int
     size: tuple[int, int]
     num_frames: int | None
+    prompts: tuple[dict[str, Any], ...] = ()  # each timed prompt, with the frame at which it takes effect
     _chunk_frames: int
     _has_camera: bool
-    _fps: int = DEFAULT_FPS
+    _fps: int
 
     def __iter__(self) -> Iterator[Chunk]:
         return self

@@ -87,6 +87,7 @@ class Clips:
             seed=request.seed,
             created_at=int(time.time()),
             warnings=list(request.warnings),
+            **request.report(),
         )
         self._admission.check_room()
         place = self._admission.enter("clip")

@@ -50,6 +50,9 @@ class Job:
     inference_time_s: float | None = None
     stage_durations: dict[str, float] = field(default_factory=dict)
     peak_memory_mb: float | None = None
+    prompts: list[dict[str, Any]] = field(default_factory=list)
+    camera: str | None = None
+    intrinsics: list[float] | None = None
 
     @property
     def ended(self) -> bool:
