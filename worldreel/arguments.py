@@ -103,7 +103,11 @@ def to_request(
 
 
 def to_fields(prompt: str | None, shot: Shot) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """A request's fields and file parts. `walk` is left as it was given, for the client to upload."""
+    return request_fields(prompt, shot), {}
+
+
+def request_fields(prompt: str | None, shot: Shot) -> dict[str, Any]:
+    """For a server. `walk` is left as it was given, for the client to upload."""
     given = _given(shot)
     if prompt is not None:
         given["prompt"] = check_prompt(prompt)
@@ -117,7 +121,7 @@ def to_fields(prompt: str | None, shot: Shot) -> tuple[dict[str, Any], dict[str,
         given["prompts"] = json.dumps(parse_prompts(given["prompts"]))
     if "trajectory" in given:  # as a field, which a stream's first message can carry too
         given["trajectory"] = f"data:;base64,{base64.b64encode(as_npz(given['trajectory'])).decode()}"
-    return {FIELD_NAMES.get(name, name): value for name, value in given.items()}, {}
+    return {FIELD_NAMES.get(name, name): value for name, value in given.items()}
 
 
 def image_bytes(image: ImageLike) -> bytes:

@@ -18,10 +18,8 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.driver.local import LocalEngine
 from worldreel.engine.driver.session import Session
 from worldreel.engine.errors import InputError
-from worldreel.engine.files import whole_file
 from worldreel.engine.inputs.walk_file import save_walk
 from worldreel.server.video.outputs import open_writer, writer_for
-from worldreel.video import save_mp4
 
 log = logging.getLogger("worldreel")
 
@@ -73,18 +71,13 @@ class Take:
         with Client(url, api_key) as client, Progress(console=_console()) as progress, warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: log.warning("%s", message)  # type: ignore[assignment, misc]
             task = progress.add_task("Generating")
-            clip = client.clip(
-                self.prompt,
-                self.image,
-                fps=self.fps,
-                progress=lambda n: progress.update(task, completed=n),
-                **self.shot,
-            )
-            save_mp4(self.out, clip.mp4)
-            if self.walk_out:
-                with whole_file(self.walk_out) as partial:
-                    partial.write_bytes(client._call("GET", f"/v1/sessions/{clip.id}/walk").content)
-        self._report(clip.num_frames, clip.size, clip.seed, getattr(clip, "prompts", ()))
+
+            def show(percent: int) -> None:
+                progress.update(task, completed=percent)
+
+            clip = client._clip(self.prompt, self.image, self.shot, self.fps, show, self.walk_out)
+        clip.save(self.out)
+        self._report(clip.num_frames, clip.size, clip.seed, clip.prompts)
 
     def _make_folders(self) -> None:
         """Now, so that a bad one shows before the clip is made."""
