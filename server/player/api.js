@@ -1,38 +1,75 @@
-// The server's HTTP routes and the API key. Addresses are relative, so the page also works under a proxy's prefix.
+// The server's HTTP routes.
 
 import { Failure } from "./errors.js";
 
-const STORED_KEY = "worldreel.api-key.v1";
-const TIMEOUT_MS = 10_000;
+const SILENCE_MS = 10_000; // a transfer may take as long as it needs, while it moves
 
-export const hasKey = () => sessionStorage.getItem(STORED_KEY) !== null;
-export const setKey = (key) => sessionStorage.setItem(STORED_KEY, key.trim());
+/** Behind a router, an id ends in the name of the replica that has it. */
+const replicaOf = (sessionId) =>
+  sessionId?.includes(".") ? `?replica=${encodeURIComponent(sessionId.split(".")[1])}` : "";
 
-async function call(path, method = "GET") {
-  const keyBytes = new TextEncoder().encode(sessionStorage.getItem(STORED_KEY) ?? "");
-  const headers = hasKey() ? { Authorization: `Bearer ${String.fromCharCode(...keyBytes)}` } : {};
-  const response = await fetch(`.${path}`, { method, headers, signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
-    throw new Failure({ code: "unreachable" });
-  });
-  if (response.ok) return response;
-  const body = await response.json().catch(() => ({})); // anything but our own error comes from a proxy
-  throw new Failure(body.error ?? { code: "unreachable" });
+export class Server {
+  /** By default, the server that this file came from, also under a proxy's prefix. */
+  constructor({ address = new URL("..", import.meta.url), key = null } = {}) {
+    this.address = String(address).replace(/\/$/, "");
+    this.key = key;
+  }
+
+  async model() {
+    return (await this.#json("GET", "/v1/models")).data[0];
+  }
+
+  /** `path` is one of the model's `start_images`. */
+  async startImage(path) {
+    const name = path.split("/").at(-1);
+    const blob = await this.#call("GET", `/v1/start_images/${encodeURIComponent(name)}`);
+    return new File([blob], name, { type: blob.type });
+  }
+
+  walkFile(sessionId) {
+    return this.#call("GET", `/v1/sessions/${encodeURIComponent(sessionId)}/walk`);
+  }
+
+  /** Returns `{id, chunks}`, from which a stream can start. `onProgress` gets the share that has been sent. */
+  uploadWalk(file, onProgress) {
+    return this.#json("POST", "/v1/sessions", file, onProgress);
+  }
+
+  /** A WebSocket cannot carry the key, so its address holds a ticket that works once. */
+  async socketAddress(sessionId) {
+    const { ticket } = await this.#json("POST", `/v1/realtime/tickets${replicaOf(sessionId)}`);
+    return `${this.address.replace(/^http/, "ws")}/v1/realtime/video?ticket=${ticket}`;
+  }
+
+  async #json(...request) {
+    return JSON.parse(await (await this.#call(...request)).text());
+  }
+
+  /** Not fetch, which says nothing while it uploads. */
+  async #call(method, path, body = null, onProgress = null) {
+    const request = new XMLHttpRequest();
+    let timer;
+    const moved = () => {
+      clearTimeout(timer);
+      timer = setTimeout(() => request.abort(), SILENCE_MS);
+    };
+    request.responseType = "blob";
+    request.onloadstart = request.onprogress = moved;
+    request.upload.onprogress = ({ loaded, total }) => {
+      moved();
+      onProgress?.(loaded / total);
+    };
+    request.open(method, this.address + path);
+    if (this.key !== null) {
+      request.setRequestHeader("Authorization", `Bearer ${String.fromCharCode(...new TextEncoder().encode(this.key))}`);
+    }
+    await new Promise((resolve) => {
+      request.onloadend = resolve;
+      request.send(body);
+    });
+    clearTimeout(timer);
+    if (request.status >= 200 && request.status < 300) return request.response;
+    const answer = await new Response(request.response).json().catch(() => null); // a proxy's errors are not ours
+    throw new Failure(answer?.error ?? { code: "unreachable" });
+  }
 }
-
-export async function servedModel() {
-  return (await (await call("/v1/models")).json()).data[0];
-}
-
-export async function startImage(path) {
-  const name = path.split("/").at(-1);
-  const blob = await (await call(`/v1/start_images/${encodeURIComponent(name)}`)).blob();
-  return new File([blob], name, { type: blob.type });
-}
-
-/** A WebSocket cannot carry the key, so its address holds a ticket that works once. */
-export async function streamAddress() {
-  const { ticket } = await (await call("/v1/realtime/tickets", "POST")).json();
-  return new URL(`v1/realtime/video?ticket=${ticket}`, location.href).href.replace(/^http/, "ws");
-}
-
-export const isReady = () => call("/ready").then(() => true, () => false);

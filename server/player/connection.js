@@ -1,104 +1,162 @@
 // A stream's WebSocket. When it drops, or goes silent, another is opened and the stream is resumed.
 
-import { streamAddress } from "./api.js";
-import { Failure } from "./errors.js";
+import { Failure, unusableImage } from "./errors.js";
 
-const PING_MS = 2000;
-const MAX_UNANSWERED_PINGS = 5;
+const PING_MS = 250;
+const PATIENCE_S = 5;
+const START_PATIENCE_S = 15; // the server answers nothing while it reads the image
 const RETRY_MS = 500;
+const PIECE_BYTES = 32 * 1024;
+const UNANSWERED_BYTES = 8 * PIECE_BYTES; // any more would hold up the server's own pings on a slow line
+const PASSING = ["unreachable", "shutting_down", "queue_full"]; // what a resume meets while the server restarts
+
+export const nowS = () => performance.now() / 1000;
 
 export class Connection {
+  #server;
   #listener;
   #socket = null;
-  #resume = null; // the latest video.start
-  #lastChunk = -1;
+  #image = null; // the bytes of the start image, until all have arrived
+  #sentBytes = 0;
+  #start = null; // the latest video.start
+  #started = false; // on this socket
   #metadata = null;
-  #lostAt = null;
-  #heard = false;
-  #unanswered = 0;
+  #receivedFrames = 0;
+  #lostAtS = null;
+  #silentPings = 0;
+  #pingsS = []; // when each unanswered one was sent
   #closed = false;
   #pinger = setInterval(() => this.#ping(), PING_MS);
 
   /**
-   * `listener` has queued(position), started(message), chunk(metadata, bytes), dropped(), refused(failure) and
-   * ended(failure).
+   * `listener` has uploaded(share), queued(message), started(message), waiting(message), video(metadata, bytes),
+   * pinged(seconds), dropped(restarting), refused(failure) and ended(failure).
    */
-  constructor(start, listener) {
+  constructor(server, { image, ...fields }, listener) {
+    this.#server = server;
     this.#listener = listener;
-    this.#open({ type: "session.start", resumable: true, ...start });
+    this.#begin(image, fields).catch((failure) => this.#end(failure));
   }
 
   /** Between connections a message is lost: whoever sent it says it again when the stream has resumed. */
   send(type, fields = {}) {
-    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify({ type, ...fields }));
+    if (this.#started) this.#write({ type, ...fields });
   }
 
-  close() {
-    this.send("session.stop"); // or the server would keep our slot for a resume
+  /** Unless it is told to stop, the server keeps the slot for a resume, or for a stream that replaces this one. */
+  close(keepSlot = false) {
+    if (!(keepSlot && this.#start) && !this.#uploading) this.#write({ type: "session.stop" });
     this.#closed = true;
     clearInterval(this.#pinger);
     this.#abandonSocket();
   }
 
-  async #open(firstMessage) {
-    let address;
-    try {
-      address = await streamAddress();
-    } catch (failure) {
-      return this.#resume && failure.code === "unreachable" ? this.#lost() : this.#end(failure);
-    }
+  /** Nothing may come between the image's pieces. */
+  get #uploading() {
+    return this.#sentBytes < this.#image?.byteLength;
+  }
+
+  async #begin(image, fields) {
+    this.#image = await image?.arrayBuffer().catch(() => {
+      throw unusableImage("the file can no longer be read");
+    });
+    await this.#open({ type: "session.start", resumable: true, image_bytes: image?.size, ...fields }, fields.walk);
+  }
+
+  #resume() {
+    const { resume_token, session_id } = this.#start;
+    // A new token could be lost with the answer that carries it, so the first one is kept.
+    const message = { type: "session.resume", resume_token, keep_token: true, received_frames: this.#receivedFrames };
+    if (!this.#closed) this.#open(message, session_id).catch((failure) => this.#failed(failure));
+  }
+
+  async #open(firstMessage, sessionId) {
+    const address = await this.#server.socketAddress(sessionId);
     if (this.#closed) return;
     const socket = (this.#socket = new WebSocket(address));
     socket.binaryType = "arraybuffer";
-    socket.onopen = () => socket.send(JSON.stringify(firstMessage));
+    socket.onopen = () => {
+      this.#write(firstMessage);
+      if (this.#image) this.#upload(0);
+    };
     socket.onmessage = ({ data }) => this.#receive(data);
     socket.onclose = () => this.#lost();
-    this.#unanswered = 0;
+    this.#silentPings = 0;
+    this.#pingsS = [];
+  }
+
+  #write(message) {
+    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(JSON.stringify(message));
+  }
+
+  #upload(receivedBytes) {
+    const { byteLength } = this.#image;
+    while (this.#sentBytes < Math.min(byteLength, receivedBytes + UNANSWERED_BYTES)) {
+      this.#socket.send(this.#image.slice(this.#sentBytes, (this.#sentBytes += PIECE_BYTES)));
+    }
+    this.#listener.uploaded(receivedBytes / byteLength);
+    if (receivedBytes === byteLength) this.#image = null;
   }
 
   #receive(data) {
-    this.#heard = true;
-    this.#unanswered = 0;
+    this.#silentPings = 0;
     if (typeof data !== "string") {
-      this.#lastChunk = this.#metadata.generation_chunk_index;
-      return this.#listener.chunk(this.#metadata, new Uint8Array(data));
+      this.#receivedFrames = this.#metadata.first_frame + this.#metadata.num_frames;
+      return this.#listener.video(this.#metadata, new Uint8Array(data));
     }
     const message = JSON.parse(data);
     switch (message.type) {
+      case "session.upload":
+        return this.#upload(message.received_bytes);
       case "session.queued":
-        return this.#listener.queued(message.position);
+        return this.#listener.queued(message);
       case "video.start":
-        this.#resume = message;
-        this.#lostAt = null;
+        this.#start = message;
+        this.#started = true;
+        this.#receivedFrames = message.first_frame;
+        this.#lostAtS = null;
         return this.#listener.started(message);
+      case "session.waiting":
+        return this.#listener.waiting(message);
       case "video.chunk_metadata":
         this.#metadata = message;
         return;
+      case "session.pong":
+        return this.#listener.pinged(nowS() - this.#pingsS.shift());
       case "error":
-        return message.fatal ? this.#end(new Failure(message)) : this.#listener.refused(new Failure(message));
+        if (message.resumable) return this.#lost(true);
+        return message.fatal ? this.#failed(new Failure(message)) : this.#listener.refused(new Failure(message));
       case "session.done":
         return this.#end(null);
     }
   }
 
-  /** Counts pings rather than seconds, because a hidden tab's timers run late. */
+  /** Watches every socket from its birth. Counts pings rather than seconds, because a hidden tab's timers run late. */
   #ping() {
-    if (!this.#socket || !this.#heard) return; // the start image may still be on its way
-    if (this.#unanswered++ >= MAX_UNANSWERED_PINGS) this.#lost();
-    else this.send("session.ping");
+    if (!this.#socket) return;
+    if (++this.#silentPings * PING_MS > 1000 * (this.#start ? PATIENCE_S : START_PATIENCE_S)) return this.#lost();
+    if (this.#uploading || this.#socket.readyState !== WebSocket.OPEN) return;
+    this.#pingsS.push(nowS());
+    this.#write({ type: "session.ping" });
   }
 
-  #lost() {
+  #failed(failure) {
+    if (this.#lostAtS !== null && PASSING.includes(failure.code)) this.#lost();
+    else this.#end(failure);
+  }
+
+  #lost(restarting = false) {
     if (this.#closed) return;
     this.#abandonSocket();
-    const firstTry = this.#lostAt === null;
-    this.#lostAt ??= performance.now();
-    if (!this.#resume || performance.now() - this.#lostAt > 1000 * this.#resume.resume_window_s) {
+    if (!this.#start) return this.#end(new Failure({ code: "not_started" }));
+    const firstTry = this.#lostAtS === null;
+    this.#lostAtS ??= nowS();
+    // A server that was killed looks like a line that is down, so the longer of its two windows counts.
+    if (nowS() - this.#lostAtS > Math.max(this.#start.resume_window_s, this.#start.restart_window_s)) {
       return this.#end(new Failure({ code: "connection_lost" }));
     }
-    this.#listener.dropped();
-    const resume = { resume_token: this.#resume.resume_token, last_generation_chunk_index: this.#lastChunk };
-    setTimeout(() => this.#open({ type: "session.resume", ...resume }), firstTry ? 0 : RETRY_MS);
+    if (firstTry) this.#listener.dropped(restarting);
+    setTimeout(() => this.#resume(), firstTry ? 0 : RETRY_MS);
   }
 
   #end(failure) {
@@ -108,6 +166,7 @@ export class Connection {
   }
 
   #abandonSocket() {
+    this.#started = false;
     if (!this.#socket) return;
     this.#socket.onopen = this.#socket.onmessage = this.#socket.onclose = null;
     this.#socket.close();

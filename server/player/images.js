@@ -1,81 +1,60 @@
-// The start image: one of the model's own, or a file that is picked, dropped or pasted.
+// The start image: one of the model's own, or the user's file.
 
 import { $, make } from "./dom.js";
-import { Failure } from "./errors.js";
+import { unusableImage } from "./errors.js";
 
 const MAX_MIB = 64; // the server's limit, checked here to save the upload
+const FORMATS = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF or PNM";
+// How the files that the server reads begin. Every browser shows those of the first kind.
+const COMMON = /^(\xff\xd8\xff|\x89PNG|RIFF....WEBP|GIF8|BM)/s;
+const RARE = /^(....ftyp(hei[cxms]|hev[cxms]|m[is]f1|avi[fs])|II[*+]\0|MM\0[*+]|P[1-6f]\s)/s;
 
-const unusable = (message) => new Failure({ code: "invalid_request", param: "image_reference", message });
+/** The file as an <img>, or null if only the server can read it. Throws if the server cannot either. */
+async function pictureOf(file) {
+  if (!file.size) throw unusableImage("the file is empty");
+  if (file.size > MAX_MIB * 2 ** 20) throw unusableImage(`the file is larger than ${MAX_MIB} MiB`);
+  const first = String.fromCharCode(...new Uint8Array(await file.slice(0, 12).arrayBuffer()));
+  if (!COMMON.test(first) && !RARE.test(first)) throw unusableImage(`not a ${FORMATS} image`);
+  const image = make("img", { src: URL.createObjectURL(file), alt: file.name, draggable: false });
+  await new Promise((resolve) => (image.onload = image.onerror = resolve));
+  if (image.naturalWidth) return image;
+  URL.revokeObjectURL(image.src);
+  if (COMMON.test(first)) throw unusableImage("the file is damaged");
+  return null;
+}
 
 export class Images {
-  #chosen = null;
+  chosen = null; // {file, picture, own}. The file goes up as it is: the server turns photographs upright.
   #own = null; // the button of the user's file
   #onChoice;
-  #onFailure;
 
-  /** `onChoice` gets an address at which the image can be shown. */
-  constructor(onChoice, onFailure) {
+  constructor(onChoice) {
     this.#onChoice = onChoice;
-    this.#onFailure = onFailure;
-    $("pick").onclick = () => $("file").click();
-    $("file").onchange = ({ target }) => {
-      this.#take(target.files[0]);
-      target.value = ""; // so that the same file can be picked again
-    };
-    addEventListener("paste", (event) => this.#receive(event, event.clipboardData));
-    addEventListener("drop", (event) => this.#receive(event, event.dataTransfer));
-    addEventListener("dragover", (event) => {
-      if (!event.dataTransfer.types.includes("Files")) return;
-      event.preventDefault();
-      document.body.classList.add("dragging");
-    });
-    for (const type of ["drop", "dragleave"]) addEventListener(type, () => document.body.classList.remove("dragging"));
   }
 
-  offer(files) {
+  async offer(files) {
     $("images").hidden = false;
-    files.map((file) => this.#addButton(file))[0]?.click();
+    const pictures = await Promise.all(files.map(pictureOf));
+    files.map((file, index) => this.#addButton({ file, picture: pictures[index], own: false }))[0]?.click();
   }
 
-  /** The file as it is: the server reads more formats than a browser does, and turns photographs upright. */
-  dataUrl() {
-    return new Promise((resolve, reject) => {
-      if (!this.#chosen) throw unusable("none has been chosen; pick, drop or paste one");
-      const reader = new FileReader();
-      reader.onload = () => resolve(reader.result);
-      reader.onerror = () => reject(unusable("the file can no longer be read"));
-      reader.readAsDataURL(this.#chosen);
-    });
-  }
-
-  #receive(event, { files, types }) {
-    // Office programs copy a picture along with their text.
-    const textForField = event.type === "paste" && types.includes("text/plain") && event.target.matches("input, textarea");
-    if (!files.length || textForField) return;
-    event.preventDefault();
-    this.#take(files[0]);
-  }
-
-  #take(file) {
-    if (!file) return;
-    if ($("images").hidden) return this.#onFailure(unusable("this model does not start from one"));
-    if (!file.size) return this.#onFailure(unusable("the file is empty"));
-    if (file.size > MAX_MIB * 2 ** 20) return this.#onFailure(unusable(`the file is larger than ${MAX_MIB} MiB`));
-    if (this.#own) URL.revokeObjectURL(this.#own.firstChild.src);
+  /** A file that is refused changes nothing. */
+  async take(file) {
+    if ($("images").hidden) throw unusableImage("this model does not start from one");
+    const picture = await pictureOf(file);
+    URL.revokeObjectURL(this.#own?.firstChild.src);
     this.#own?.remove();
-    this.#own = this.#addButton(file);
+    this.#own = this.#addButton({ file, picture, own: true });
     this.#own.click();
   }
 
-  #addButton(file) {
-    const image = make("img", { src: URL.createObjectURL(file), alt: file.name, draggable: false });
-    const button = make("button", { type: "button", title: file.name }, image);
+  #addButton(choice) {
+    const { name } = choice.file;
+    const button = make("button", { type: "button", title: name }, choice.picture ?? make("span", {}, `✓ ${name}`));
     button.onclick = () => {
-      this.#chosen = file;
-      for (const { parentNode } of $("images").querySelectorAll("img")) {
-        parentNode.setAttribute("aria-pressed", parentNode === button);
-      }
-      this.#onChoice(image.src);
+      this.chosen = choice;
+      for (const other of $("images").querySelectorAll("[title]")) other.setAttribute("aria-pressed", other === button);
+      this.#onChoice(choice);
     };
     $("pick").before(button);
     return button;

@@ -1,11 +1,14 @@
 // Shows the ledger row that comes with each chunk, and the two figures that only the player can measure.
 
+import { nowS } from "./connection.js";
 import { $, make, say, write } from "./dom.js";
 
 const CHART_CHUNKS = 24; // as many as #columns has room for
 const FPS_CHUNKS = 8;
 const COUNTS = ["nominal", "executed"];
 const PARTS = { dit: "DiT", vae: "VAE" };
+const SERVER_PARTS = ["wait_ms", "denoise_ms", "decode_ms", "encode_ms"];
+const BLANK = $("ledger").cloneNode(true);
 
 const whole = (number) => Math.round(number).toLocaleString("en");
 const milliseconds = (ms) => `${ms < 10 ? ms.toFixed(1) : whole(ms)} ms`;
@@ -19,27 +22,44 @@ function flops(count) {
 export class Ledger {
   #start;
   #chunks = [];
+  #previous = null; // the metadata of the latest chunk
+  #events = 0;
+  #sumsMs = {};
 
-  /** `start` is the stream's video.start. */
-  constructor(start) {
-    this.#start = start;
-    $("columns").replaceChildren();
-    for (const id of ["fps", "latency"]) write($(id), "–");
-    write($("stream"), `${start.width}×${start.height} at ${start.fps} fps, seed ${start.config.seed ?? start.seed}`);
+  /** Wipes the last stream's figures. */
+  constructor() {
+    $("ledger").replaceChildren(...BLANK.cloneNode(true).childNodes);
   }
 
-  add(index, row, arrivedS) {
+  /** `start` is the stream's video.start. */
+  begin(start) {
+    this.#start = start;
+    write($("stream"), `${start.width}×${start.height} at ${start.fps} fps, seed ${start.config.seed ?? start.seed}`);
+    write($("session"), start.session_id);
+  }
+
+  addChunk(metadata) {
+    const { generation_chunk_index: index, ledger: row, previous_mfu: mfu } = metadata;
     const totalMs = this.#showStages(row);
-    this.#chunks = [...this.#chunks, { frames: row.frames, arrivedS, totalMs }].slice(-CHART_CHUNKS);
+    this.#chunks = [...this.#chunks, { frames: row.frames, arrivedS: nowS(), totalMs }].slice(-CHART_CHUNKS);
     write($("chunk"), `chunk ${index}`);
     this.#showFps();
     this.#showDeadline(row);
     this.#showWindow(row);
-    this.#showWork(row);
+    // A chunk's MFU is known only after its cache write, which is after its frames have left.
+    if (mfu && this.#previous?.generation_chunk_index === index - 1) this.#showWork(this.#previous, mfu);
+    this.#previous = metadata;
   }
 
-  showLatency(seconds) {
-    write($("latency"), `${seconds.toFixed(2)} s`);
+  /** Means over the whole stream, as /metrics counts them. */
+  addEvent(event) {
+    const displayMs = SERVER_PARTS.reduce((rest, name) => rest - event[name], event.total_ms);
+    const mean = (name, ms) => milliseconds((this.#sumsMs[name] = (this.#sumsMs[name] ?? 0) + ms) / this.#events);
+    write($("events"), `mean of ${++this.#events}`);
+    write($("latency"), mean("total_ms", event.total_ms));
+    for (const { dataset, lastChild } of $("parts").children) {
+      write(lastChild, mean(dataset.part, event[dataset.part] ?? displayMs));
+    }
   }
 
   /** Fills the legend, adds a column to the chart, and returns the chunk's total time. */
@@ -82,15 +102,15 @@ export class Ledger {
     write($("kv-tokens"), `${whole(length)} of ${whole(this.#start.kv_window)} tokens`);
   }
 
-  #showWork(row) {
+  #showWork({ generation_chunk_index: index, ledger: row }, mfus) {
     const fill = (line, texts) => texts.forEach((text, column) => write(line.cells[column], text));
     for (const [part, name] of Object.entries(PARTS)) {
-      const mfu = row.mfu[part];
+      const mfu = mfus[part];
       fill($(`${part}-flops`), [`${name} FLOPs`, ...COUNTS.map((count) => flops(row.flops[count][part]))]);
       fill($(`${part}-mfu`), [`${name} MFU, ${mfu.peak}`, ...COUNTS.map((count) => percent(mfu[count]))]);
       $(`${part}-mfu`).hidden = mfu.peak_tflops === null;
     }
-    $("no-peak").hidden = row.mfu.dit.peak_tflops !== null;
-    write($("precision"), row.precision);
+    $("no-peak").hidden = mfus.dit.peak_tflops !== null;
+    write($("work"), `chunk ${index}, ${row.precision}`);
   }
 }

@@ -1,56 +1,59 @@
-// When to report the playhead, and how fast to play.
+// How early frames should come, and how fast to play them.
 //
-// Keys cannot change video that already exists, so each chunk should be made at the last moment. The server starts one
-// when a playhead report shows that little enough is left. That limit is fixed before we know the server's speed, so
-// we ask for one that suits a slow server, and hold each report back until the chunk is really needed.
+// Keys cannot change video that already exists, so each chunk should be made at the last moment. The server knows
+// how long it needs. What the line and this browser need, the margin, is measured here.
 
-const MARGIN_S = 0.15; // a chunk should arrive this long before it is shown
-const MIN_LEAD_S = MARGIN_S + 0.05; // any less, and one report would release two chunks
-const MIN_RATE = 0.1;
+const REMEMBERED_PINGS = 40;
 const REMEMBERED_CHUNKS = 5;
-const IDLE_TIMEOUT_S = 120; // a hidden tab stops playing, and keeps its slot for this long
+const COVERED_PINGS = 0.95;
+const MIN_STALL_S = 0.02; // less is not seen
+const MAX_EXTRA_S = 1;
+const EXTRA_HALF_LIFE_S = 20;
+const MIN_RATE = 0.1;
+
+function quantile(values, share) {
+  return values.toSorted((a, b) => a - b)[Math.floor(share * (values.length - 1))];
+}
 
 export class Pacing {
-  #chunkS;
-  #waitsS = []; // how long the latest chunks took to come
-  #waitingSince = null;
-  #reported = false;
+  #tripsS = [];
+  #extraS = 0; // for what pings do not show, such as a slow decoder
+  #lostS = 0; // by which the playhead has fallen behind, since the last chunk
+  #arrivedS = null;
+  #speeds = []; // of the server, in seconds of video for each second of work
 
-  constructor(chunkS) {
-    this.#chunkS = chunkS;
-  }
-
-  get options() {
-    return { max_lead_ms: 1000 * (2 * this.#chunkS + MARGIN_S), idle_timeout_s: IDLE_TIMEOUT_S };
+  get marginS() {
+    return (quantile(this.#tripsS, COVERED_PINGS) ?? 0) + this.#extraS;
   }
 
   /** Below 1 for a server that is slower than real time: slow motion is easier to steer than stop and go. */
   get rate() {
-    if (this.#waitsS.length < 2) return 1;
-    const typicalS = this.#waitsS.toSorted((a, b) => a - b)[(this.#waitsS.length - 1) >> 1];
-    return Math.min(1, Math.max(MIN_RATE, this.#chunkS / typicalS));
+    return this.#speeds.length < 3 ? 1 : Math.min(1, Math.max(MIN_RATE, quantile(this.#speeds, 0.5)));
   }
 
-  /** The time without a connection says nothing about the server's speed. */
-  resumed() {
-    this.#waitingSince = null;
-    this.#reported = false;
+  pinged(tripS) {
+    this.#tripsS = [...this.#tripsS, tripS].slice(-REMEMBERED_PINGS);
   }
 
-  arrived(nowS) {
-    if (this.#waitingSince !== null) {
-      this.#waitsS = [...this.#waitsS, nowS - this.#waitingSince].slice(-REMEMBERED_CHUNKS);
+  /** In `seconds`, the playhead has moved by `movedS`. */
+  played(seconds, movedS) {
+    this.#lostS += seconds * this.rate - movedS;
+  }
+
+  /** A time without a connection, or without ranks, says nothing about the line or the server's speed. */
+  interrupted() {
+    this.#arrivedS = null;
+  }
+
+  /** A chunk of `videoS` is whole. The server had been idle for `idleS` before it, and was `late` with it or not. */
+  arrived(nowS, videoS, idleS, late) {
+    if (this.#arrivedS !== null) {
+      const seconds = nowS - this.#arrivedS;
+      const stallS = late || this.#lostS < MIN_STALL_S ? 0 : this.#lostS;
+      this.#extraS = Math.min(MAX_EXTRA_S, this.#extraS * 0.5 ** (seconds / EXTRA_HALF_LIFE_S) + stallS);
+      this.#speeds = [...this.#speeds, videoS / Math.max(seconds - idleS, 0.001)].slice(-REMEMBERED_CHUNKS);
     }
-    this.#waitingSince = nowS;
-    this.#reported = false;
-  }
-
-  /** The position to report now, or null. `endS` is where the video received so far ends. */
-  report(positionS, endS, nowS) {
-    const expectedS = this.#waitsS.length ? Math.max(...this.#waitsS) : this.#chunkS;
-    if (this.#reported || endS - positionS > Math.min(expectedS, this.#chunkS) + MARGIN_S) return null;
-    this.#reported = true;
-    if (this.#waitingSince !== null) this.#waitingSince = nowS;
-    return Math.max(0, Math.min(positionS, endS - MIN_LEAD_S));
+    this.#arrivedS = nowS;
+    this.#lostS = 0;
   }
 }

@@ -1,76 +1,71 @@
-// Keeps the latest part of a stream, as it was received, and makes one MP4 file of it.
+// Keeps the latest part of a walk's video, in memory and on a shelf that outlasts a reload, and makes a file of it.
+
+import { readFrames, writeFile } from "./mp4.js";
 
 const MAX_BYTES = 256 * 2 ** 20;
-const NOT_A_KEY_FRAME = 0x10000; // among a sample's flags
+const HEADER = -1; // its place on the shelf, where a payload's is the number of its first frame
 
-const viewOf = (bytes) => new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
-
-/** The MP4 boxes that lie end to end in `bytes`. */
-function* boxes(bytes) {
-  for (let start = 0; start < bytes.length; ) {
-    const end = start + viewOf(bytes).getUint32(start);
-    yield { kind: String.fromCharCode(...bytes.subarray(start + 4, start + 8)), start, end };
-    start = end;
-  }
-}
-
-/** The body of the box that `path` leads to. */
-function find(bytes, ...path) {
-  for (const wanted of path) {
-    const { start, end } = [...boxes(bytes)].find(({ kind }) => kind === wanted);
-    bytes = bytes.subarray(start + 8, end);
-  }
-  return viewOf(bytes);
-}
-
-/** The server sends one fragment for each frame, and its `trun` ends with that frame's duration, size and flags. */
-function describe(fragment) {
-  const run = find(fragment, "moof", "traf", "trun");
-  return { ticks: run.getUint32(run.byteLength - 12), key: !(run.getUint32(run.byteLength - 4) & NOT_A_KEY_FRAME) };
-}
+const size = (frames) => frames.reduce((sum, { fragment }) => sum + fragment.length, 0);
 
 export class Recording {
-  frames = 0;
   trimmed = false; // its beginning has been dropped
+  #shelf;
   #maxBytes;
   #bytes = 0;
   #header = null;
-  #groups = []; // of fragments, each from one key frame up to the next
+  #frames = []; // from a key frame on
 
-  constructor(maxBytes = MAX_BYTES) {
+  constructor(shelf = null, maxBytes = MAX_BYTES) {
+    this.#shelf = shelf;
     this.#maxBytes = maxBytes;
   }
 
+  static async from(shelf) {
+    const recording = new Recording();
+    for (const payload of await shelf.read()) recording.add(payload);
+    recording.#shelf = shelf;
+    return recording;
+  }
+
+  get frames() {
+    return this.#frames.length;
+  }
+
   add(payload) {
-    let fragmentStart = 0;
-    for (const { kind, start, end } of boxes(payload)) {
-      if (kind === "moov") this.#header ??= payload.slice(0, end); // a resumed stream sends the same one again
-      if (kind === "moof") fragmentStart = start;
-      if (kind === "mdat") this.#addFrame(payload.subarray(fragmentStart, end));
+    const { header, frames } = readFrames(payload);
+    if (header && !this.#header) this.#shelf?.put(HEADER, header);
+    this.#header ??= header; // every connection sends the same one
+    if (!frames.length) return;
+    this.#cut(frames[0].index);
+    this.#shelf?.put(frames[0].index, payload);
+    for (const frame of frames) {
+      if (!this.#frames.length && !frame.key) continue;
+      this.#frames.push(frame);
+      this.#bytes += frame.fragment.length;
     }
-    while (this.#bytes > this.#maxBytes && this.#groups.length > 1) {
-      const oldest = this.#groups.shift();
-      this.#bytes -= oldest.reduce((sum, fragment) => sum + fragment.length, 0);
-      this.frames -= oldest.length;
+    this.#trim();
+  }
+
+  toBlob() {
+    return writeFile(this.#header, this.#frames);
+  }
+
+  /** A walk that has gone back forgets the way that it left. */
+  #cut(index) {
+    const kept = this.#frames.findLastIndex((frame) => frame.index < index) + 1;
+    if (kept === this.#frames.length) return;
+    this.#bytes -= size(this.#frames.splice(kept));
+    this.#shelf?.remove(index, Infinity);
+  }
+
+  #trim() {
+    while (this.#bytes > this.#maxBytes) {
+      const nextKey = this.#frames.findIndex(({ key }, at) => key && at > 0);
+      if (nextKey < 0) return;
+      // The payload with the new first frame may begin before it, so the shelf keeps one group more.
+      this.#shelf?.remove(0, this.#frames[0].index);
+      this.#bytes -= size(this.#frames.splice(0, nextKey));
       this.trimmed = true;
     }
-  }
-
-  /** Fragments are numbered and timed afresh, so the file starts at zero and has no seam where a resume was. */
-  toBlob() {
-    const fragments = this.#groups.flat();
-    const { ticks } = describe(fragments[0]);
-    fragments.forEach((fragment, index) => {
-      find(fragment, "moof", "mfhd").setUint32(4, index + 1);
-      find(fragment, "moof", "traf", "tfdt").setBigUint64(4, BigInt(index * ticks));
-    });
-    return new Blob([this.#header, ...fragments], { type: "video/mp4" });
-  }
-
-  #addFrame(fragment) {
-    if (describe(fragment).key) this.#groups.push([]);
-    this.#groups.at(-1).push(fragment);
-    this.#bytes += fragment.length;
-    this.frames += 1;
   }
 }
