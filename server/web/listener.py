@@ -24,17 +24,20 @@ log = logging.getLogger("worldreel.server")
 PING_S = 20
 UNSENT_BYTES = 256 * 1024  # the kernel would queue megabytes, and a slow viewer would see every key that much later
 MAX_CONNECTIONS = 4096
-SPARE_CONNECTIONS = 16  # for newcomers, while idle ones are being closed
+SPARE_CONNECTIONS = 16  # in a burst, none is known to be idle yet
+OWN_FILES = 128  # for the ranks, the databases and the clips being written
 COMPLAIN_EVERY_S = 60
 
 
 class Doorway(socket.socket):
-    """A listening socket that leaves enough file descriptors for the ranks, the databases and the clips."""
+    """A listening socket that takes only as many connections as there are file descriptors for."""
 
     def __init__(self, fileno: int) -> None:
         super().__init__(fileno=fileno)
         self.idle: dict[asyncio.Transport, None] = {}  # connections with no request under way, oldest first
-        self._crowded_at = min(MAX_CONNECTIONS, _raise_file_limit(2 * MAX_CONNECTIONS) * 3 // 4)
+        self._accepted: list[socket.socket] = []
+        files = _raise_file_limit(2 * MAX_CONNECTIONS + OWN_FILES)
+        self._limit = max(1, min(MAX_CONNECTIONS, (files - OWN_FILES) // 2))  # each may be reading a file
         self._rest, self._complained_at = False, -math.inf
 
     def accept(self) -> tuple[socket.socket, Any]:
@@ -42,21 +45,24 @@ class Doorway(socket.socket):
             self._rest = False
             raise BlockingIOError
         connection, address = super().accept()
-        excess = connection.fileno() - self._crowded_at  # a new descriptor is the lowest that is free
-        if excess < 0:
-            return connection, address
-        self._rest = True
+        self._accepted = [other for other in self._accepted if other.fileno() >= 0]
+        if len(self._accepted) >= self._limit:
+            self._rest = True
+            self._make_room(connection)
+        self._accepted.append(connection)
+        return connection, address
+
+    def _make_room(self, newcomer: socket.socket) -> None:
         if time.monotonic() > self._complained_at + COMPLAIN_EVERY_S:
             self._complained_at = time.monotonic()
-            log.warning("over %d connections and files are open, so idle connections are closed", self._crowded_at)
+            log.warning("%d connections are open, which is the limit, so idle ones are closed", self._limit)
         if self.idle:
             oldest = next(iter(self.idle))
             del self.idle[oldest]
             oldest.close()
-        elif excess > SPARE_CONNECTIONS:
-            _turn_away(connection)
+        elif len(self._accepted) >= self._limit + SPARE_CONNECTIONS:
+            _turn_away(newcomer)
             raise BlockingIOError
-        return connection, address
 
 
 def _raise_file_limit(wanted: int) -> int:
