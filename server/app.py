@@ -15,12 +15,12 @@ from starlette.staticfiles import StaticFiles
 from worldreel.engine.errors import InputError
 from worldreel.server.config import listed
 from worldreel.server.errors import Refusal, as_refusal
-from worldreel.server.routes import realtime, reference, sglang, status, videos
+from worldreel.server.routes import realtime, reference, sglang, status, videos, walks
 from worldreel.server.routes.schema import operation_id, sends
 from worldreel.server.service import Service
 from worldreel.server.web.gate import Gate
 
-ROUTERS = [routes.router for routes in (videos, realtime, sglang, status, reference)]
+ROUTERS = [routes.router for routes in (walks, videos, realtime, sglang, status, reference)]
 PLAYER = Path(__file__).parent / "player"
 PLAYER_POLICY = (
     "default-src 'self'; img-src 'self' blob: data:; media-src 'self' blob:; connect-src 'self' blob: data:; "
@@ -57,7 +57,7 @@ def make_app(service: Service) -> FastAPI:
     app.mount("/player", StaticFiles(directory=PLAYER))
     for kind in (Refusal, InputError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
-    budget, registry = service.intake.budget, service.metrics.registry
+    budget, registry = service.budget, service.metrics.registry
     held = Gauge("worldreel_request_memory_bytes", "Held for requests that arrive or wait.", registry=registry)
     held.set_function(lambda: budget.used)
     app.add_middleware(Gate, service.config, service.tickets, service.metrics, budget)

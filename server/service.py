@@ -11,6 +11,7 @@ from starlette.requests import HTTPConnection
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.driver.session import Session
 from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.request import Request
 from worldreel.engine.ledger.store import Ledger
 from worldreel.server.clips.jobs import Clips
 from worldreel.server.config import ServerConfig
@@ -23,6 +24,7 @@ from worldreel.server.schedule.admission import Admission
 from worldreel.server.schedule.metrics import Metrics
 from worldreel.server.schedule.scheduler import Scheduler
 from worldreel.server.walks.store import Walks
+from worldreel.server.web.budget import Budget
 from worldreel.server.web.gate import Tickets
 
 log = logging.getLogger("worldreel.server")
@@ -46,8 +48,12 @@ class Service:
         self.walks = Walks(config, spec)
         self.clips = Clips(config, spec, self.admission, self.scheduler, self.metrics, self.walks)
         self.streams = Registry(config.resume_window, self.admission)
-        self.intake = Intake(config, spec)
+        self.budget = Budget(config.request_memory_mb * 10**6, self._running_requests)
+        self.intake = Intake(config, spec, self.walks, self.budget)
         self.tickets = Tickets(config.id_suffix)
+
+    def _running_requests(self) -> list[Request]:
+        return [seat.session.request for seat in self.scheduler.turns.seats]
 
     def live_stream(self, session: Session, pacer: Pacer, resumable: bool) -> LiveStream:
         return LiveStream(self.config, self.admission, self.scheduler, self.metrics, session, pacer, resumable)

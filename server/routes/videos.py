@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import string
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -34,6 +35,9 @@ SYNC_HEADERS = {
     "X-Inference-Time-S": "Seconds that the clip took",
     "X-Stage-Durations": "Seconds in each stage, as JSON",
     "X-Peak-Memory-MB": "The most memory that a rank held",
+    "X-Prompt-Frames": "The frame at which each prompt began, as JSON",
+    "X-Intrinsics": "fx, fy, cx and cy, as JSON",
+    "X-Camera": "How a camera path was read, if there was one",
     "X-Warnings": "A list of strings, as JSON",
 }
 
@@ -139,9 +143,13 @@ async def create_and_wait(request: Request) -> Response:
         "X-Inference-Time-S": job.inference_time_s,
         "X-Stage-Durations": json.dumps(job.stage_durations),
         "X-Peak-Memory-MB": job.peak_memory_mb,
+        "X-Prompt-Frames": json.dumps([prompt["frame"] for prompt in job.prompts]),
+        "X-Intrinsics": json.dumps(job.intrinsics),
+        "X-Camera": job.camera and quote(job.camera, safe=string.punctuation + " "),
         "X-Warnings": json.dumps(job.warnings),
     }
-    response = FileOnce(clips.path(job), 200, {name: str(value) for name, value in headers.items()}, "video/mp4")
+    known = {name: str(value) for name, value in headers.items() if value is not None}
+    response = FileOnce(clips.path(job), 200, known, "video/mp4")
     response.job, response.clips = job, clips
     return response
 

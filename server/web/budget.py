@@ -24,8 +24,10 @@ HEAVY_BYTES = 2**20
 
 
 class Budget:
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, limit: int, running: Callable[[], Iterable[object]]) -> None:
+        """`running` gives the requests that hold a slot. Those no longer wait, and the slots limit their number."""
+        self.limit, self._running = limit, running
+        self._kept: dict[int, int] = {}
         self.claims: dict[Claim, int] = {}
         self.arrivals = 0  # requests that have begun and are not yet accepted
         self.awaited = 0  # those of them that wait for their client
@@ -33,18 +35,19 @@ class Budget:
 
     @property
     def used(self) -> int:
-        return sum(self.claims.values())
+        waiting = sum(self._kept.values()) - sum(self._kept.get(id(request), 0) for request in self._running())
+        return sum(self.claims.values()) + waiting
 
     def check_arrivals(self) -> None:
         """Even a request that holds no bytes holds a connection, and perhaps another to fetch its image."""
         if self.awaited >= MAX_AWAITED or self.arrivals >= MAX_ARRIVALS:
             raise Refusal(429, "queue_full", "too many other requests are still being received; try again shortly")
 
-    def keep(self, holder: object, size: int) -> None:
-        """Count `size` for as long as anything refers to `holder`."""
-        claim = Claim(self)
-        claim.add(size)
-        weakref.finalize(holder, claim.release)
+    def keep(self, request: object, size: int) -> None:
+        """Count a checked request until it runs, or nothing refers to it."""
+        Claim(self).check(size)
+        self._kept[id(request)] = size
+        weakref.finalize(request, self._kept.pop, id(request))
 
     async def work(self, function: Callable[..., T], *args: Any, heavy: bool) -> T:
         """Run off the event loop. Heavy work needs many times its input for a moment, so it runs one at a time."""

@@ -54,7 +54,7 @@ def test_values_that_ask_for_nothing_change_nothing(plain):
     expected = plain.http.post(SYNC, data=CLIP, files={"input_reference": IMAGE})
     as_text = {name: value if isinstance(value, str) else json.dumps(value) for name, value in IDLE.items()}
     form = {name: text for name, text in as_text.items() if text != "null"}
-    reshaped = {"size": "", "seed": [1], "video_params": {"width": 32, "height": 32, "fps": 16.0}}
+    reshaped = {"size": "", "seed": [1], "video_params": {"width": 32, "height": 32, "fps": 16.0}, "seconds": 4}
     for body in (
         {"json": CLIP | IDLE | {"input_reference": IMAGE_URL}},
         {"json": CLIP | reshaped | {"image_reference": [{"image_url": IMAGE_URL}]}},

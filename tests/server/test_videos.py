@@ -135,6 +135,7 @@ def test_sync_reports_in_headers_and_keeps_nothing(plain):
     assert (headers["x-model"], headers["x-size"]) == (plain.http.get("/v1/models").json()["data"][0]["id"], "96x64")
     assert float(headers["x-inference-time-s"]) > 0 and float(headers["x-peak-memory-mb"]) > 0
     assert json.loads(headers["x-stage-durations"])["denoise"] > 0
+    assert len(json.loads(headers["x-intrinsics"])) == 4 and "x-camera" not in headers
     assert "only the first 2" in json.loads(headers["x-warnings"])[0]
     assert mp4(plain.post_clip(SYNC, seed=headers["x-seed"], num_frames=2, actions="w*9")) == response.content
     assert plain.http.get(f"/v1/videos/{headers['x-session-id']}").status_code == 404
@@ -161,7 +162,6 @@ def test_uploaded_poses_move_the_camera_as_the_same_files_on_the_server_do(locke
         ({"num_frames": 46}, {}, "num_frames"),
         ({"num_frames": None, "actions": "w*13"}, {}, "num_frames"),
         ({"num_frames": None, "seconds": 3}, {}, "seconds"),
-        ({"seconds": 1}, {}, "seconds"),
         ({"fps": 121}, {}, "fps"),
         ({"seed": -1}, {}, "seed"),
         ({"seed": 2**63}, {}, "seed"),
@@ -179,7 +179,6 @@ def test_uploaded_poses_move_the_camera_as_the_same_files_on_the_server_do(locke
         ({"reference_url": IMAGE_URL}, {}, "reference_url"),
         ({"poses": "poses.npy"}, {}, "poses"),
         ({"actions": "w"}, CAMERA, "poses"),
-        ({}, {"poses": CAMERA["poses"]}, "intrinsics"),
         ({}, CAMERA | {"poses": b"0 0 0"}, "poses"),
         ({}, {"input_reference": IMAGE[:500]}, "input_reference"),
         ({}, {"mask": IMAGE}, "mask"),
