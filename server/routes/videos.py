@@ -3,7 +3,6 @@
 import asyncio
 import io
 import json
-import string
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -37,7 +36,7 @@ SYNC_HEADERS = {
     "X-Peak-Memory-MB": "The most memory that a rank held",
     "X-Prompt-Frames": "The frame at which each prompt began, as JSON",
     "X-Intrinsics": "fx, fy, cx and cy, as JSON",
-    "X-Camera": "How a camera path was read, if there was one",
+    "X-Camera": "What a camera file was taken for, as JSON",
     "X-Warnings": "A list of strings, as JSON",
 }
 
@@ -145,11 +144,10 @@ async def create_and_wait(request: Request) -> Response:
         "X-Peak-Memory-MB": job.peak_memory_mb,
         "X-Prompt-Frames": json.dumps([prompt["frame"] for prompt in job.prompts]),
         "X-Intrinsics": json.dumps(job.intrinsics),
-        "X-Camera": job.camera and quote(job.camera, safe=string.punctuation + " "),
+        "X-Camera": json.dumps(job.camera),
         "X-Warnings": json.dumps(job.warnings),
     }
-    known = {name: str(value) for name, value in headers.items() if value is not None}
-    response = FileOnce(clips.path(job), 200, known, "video/mp4")
+    response = FileOnce(clips.path(job), 200, {name: str(value) for name, value in headers.items()}, "video/mp4")
     response.job, response.clips = job, clips
     return response
 

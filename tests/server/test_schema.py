@@ -51,7 +51,7 @@ def test_answers_are_what_the_schema_says(locked, schema):
                 response = locked.http.request(method, url, **options)
                 described = operation["responses"][str(response.status_code)]
                 seen.add(response.status_code)
-                assert all(header in response.headers for header in set(described.get("headers", ())) - {"X-Camera"})
+                assert all(header in response.headers for header in described.get("headers", ())), (method, url)
                 if method != "head":
                     kind = response.headers["content-type"].partition(";")[0]
                     content = described["content"][kind]

@@ -135,7 +135,7 @@ def test_sync_reports_in_headers_and_keeps_nothing(plain):
     assert (headers["x-model"], headers["x-size"]) == (plain.http.get("/v1/models").json()["data"][0]["id"], "96x64")
     assert float(headers["x-inference-time-s"]) > 0 and float(headers["x-peak-memory-mb"]) > 0
     assert json.loads(headers["x-stage-durations"])["denoise"] > 0
-    assert len(json.loads(headers["x-intrinsics"])) == 4 and "x-camera" not in headers
+    assert len(json.loads(headers["x-intrinsics"])) == 4 and headers["x-camera"] == "null"
     assert "only the first 2" in json.loads(headers["x-warnings"])[0]
     assert mp4(plain.post_clip(SYNC, seed=headers["x-seed"], num_frames=2, actions="w*9")) == response.content
     assert plain.http.get(f"/v1/videos/{headers['x-session-id']}").status_code == 404
