@@ -17,9 +17,11 @@ from worldreel.engine.checkpoints.files.checkpoint import open_together
 from worldreel.engine.checkpoints.files.reading import load_tensors
 from worldreel.engine.checkpoints.names import Tensors
 from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.checkpoints.tiny_decoder import tiny_tensors
 from worldreel.engine.errors import InputError
 from worldreel.engine.kernels.fp8 import FP8, Fp8Linear, quantise_block
 from worldreel.engine.models.dit import Dit
+from worldreel.engine.models.tiny_decoder import TinyDecoder
 from worldreel.engine.models.umt5 import Umt5
 from worldreel.engine.models.vae import Vae
 
@@ -160,6 +162,8 @@ def load_vae(spec: ModelSpec, device: torch.device, decoder_dtype: torch.dtype, 
         vae = Vae(spec.vae)
     tensors = names.vae_tensors(open_together(spec.files.vae)) if spec.files else None
     fill(vae, tensors, device, lambda _: torch.float32, "VAE", show_progress)
+    if tiny := spec.tiny_decoder:
+        vae.decoder = TinyDecoder(stored_weights(tiny_tensors(tiny.path)), tiny.latents == "normalised")
     vae.to(device).decoder.to(decoder_dtype)
     for parameter in vae.parameters():
         if parameter.ndim >= 4:  # channels last, like the activations
