@@ -35,12 +35,6 @@ class Group:
         """Every rank's x, stacked."""
         return self.exchange(x.expand(self.size, *x.shape))
 
-    def broadcast(self, x: Tensor) -> Tensor:
-        """Overwrite x with rank 0's."""
-        if self.size > 1:
-            dist.broadcast(x, src=0)
-        return x
-
     def neighbours(self, left_edge: Tensor, right_edge: Tensor) -> tuple[Tensor, Tensor]:
         """The columns just left and right of this rank's strip. Beyond the picture they are zero."""
         edges = self.gather(torch.stack([left_edge, right_edge]))

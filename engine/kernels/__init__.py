@@ -19,7 +19,6 @@ class Kernels:
     pack_qkv: Callable[[Tensor, Tensor, Tensor, float, Tensor], None] = reference.pack_qkv
     store_kv: Callable[[Tensor, Tensor, Tensor], None] = reference.store_kv
     feed_forward: Callable[[nn.Sequential, Tensor], Tensor] = reference.feed_forward
-    norm_silu: Callable[[Tensor, Tensor, Tensor], None] = reference.norm_silu
     vae: VaeKernels = VaeKernels()  # noqa: RUF009 (it is frozen)
     dtype: torch.dtype = torch.float32  # of the DiT's matmuls
     cache_dtype: torch.dtype = torch.float32  # of self-attention and its ring

@@ -35,10 +35,9 @@ def cache_dtype(config: EngineConfig) -> torch.dtype:
     return FP8 if config.fp8_attention else torch.bfloat16
 
 
-def cuda_kernels(config: EngineConfig, capability: tuple[int, int], attention_name: str = "") -> Kernels:
+def cuda_kernels(config: EngineConfig, capability: tuple[int, int], attention_name: str) -> Kernels:
     from worldreel.engine.kernels import triton_ops, vae_triton
 
-    attention_name = attention_name or next(iter(allowed_attention(config, capability)))
     fast = config.precision == "fast"
     fp8 = fast and capability >= (8, 9)
     return Kernels(
@@ -47,7 +46,6 @@ def cuda_kernels(config: EngineConfig, capability: tuple[int, int], attention_na
         pack_qkv=triton_ops.pack_qkv,
         store_kv=triton_ops.store_kv,
         feed_forward=reference.feed_forward if fp8 else feed_forward,
-        norm_silu=triton_ops.norm_silu,
         vae=vae_triton.CUDA_VAE,
         dtype=torch.bfloat16,
         cache_dtype=cache_dtype(config),

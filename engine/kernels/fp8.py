@@ -58,8 +58,7 @@ class Fp8Linear(nn.Module):
 
 
 def quantise_block(block: nn.Module) -> None:
+    """Before loading."""
     for name, layer in list(block.named_modules()):
-        if name in QUANTISED and isinstance(layer, nn.Linear):
-            block.set_submodule(name, quantised := Fp8Linear(layer))
-            if not layer.weight.is_meta:
-                quantised.fill(layer.weight)
+        if name in QUANTISED:
+            block.set_submodule(name, Fp8Linear(layer))  # type: ignore[arg-type]

@@ -44,22 +44,3 @@ def store_kv(received: Tensor, ring: Tensor, slots: Tensor) -> None:
 
 def feed_forward(ffn: nn.Sequential, x: Tensor) -> Tensor:
     return ffn(x)
-
-
-def convolve(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: tuple[int, ...], padding: tuple[int, ...]
-) -> Tensor:
-    # Left to itself, torch gives small pictures to a fallback that is ten times slower than oneDNN.
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
-        return torch.mkldnn_convolution(x, weight, bias, padding, stride, (1,) * len(stride), 1)
-    return (F.conv2d if len(stride) == 2 else F.conv3d)(x, weight, bias, stride, padding)
-
-
-def channel_norm(x: Tensor, gamma: Tensor) -> Tensor:
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).clamp_min(1e-12)
-    return (x * (x.shape[-1] ** 0.5 / length)).mul_(gamma.flatten()).to(x.dtype)
-
-
-def norm_silu(x: Tensor, gamma: Tensor, out: Tensor) -> None:
-    """out = SiLU(norm(x)), for x of [frames, height, width, channels]. Rows of `out` may have gaps between them."""
-    out.copy_(F.silu(channel_norm(x, gamma), inplace=True))

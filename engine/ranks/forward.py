@@ -10,7 +10,6 @@ from torch import Tensor
 from worldreel.engine.device.compiled import compiled
 from worldreel.engine.device.group import Group
 from worldreel.engine.kernels import Kernels
-from worldreel.engine.kernels.fp8 import quantise_block
 from worldreel.engine.models.dit import Block, Dit
 from worldreel.engine.presets import Preset
 from worldreel.engine.ranks.camera import Camera
@@ -47,8 +46,6 @@ def finish_block(
 class Forward:
     def __init__(self, dit: Dit, preset: Preset, group: Group, kernels: Kernels, tick: Callable[[], None]) -> None:
         self.dit, self.group, self.kernels, self.tick = dit, group, kernels, tick
-        for block in dit.blocks if kernels.fp8_linear else ():
-            quantise_block(block)
         self.gains = [torch.stack([b.self_attn.norm_q.weight, b.self_attn.norm_k.weight]) for b in dit.blocks]
         # Only a few timesteps ever occur. The default preset's table is kept for good, since graphs read it.
         self._default, self._other_times = preset, functools.lru_cache(8)(self._embed_times)

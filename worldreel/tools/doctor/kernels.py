@@ -19,6 +19,7 @@ from worldreel.engine.kernels.attention import (
     attention_ms,
 )
 from worldreel.engine.kernels.fp8 import FP8, Fp8Linear
+from worldreel.engine.kernels.vae import Terms
 from worldreel.engine.models.dit import Linear
 from worldreel.engine.models.rope import rotate
 from worldreel.engine.shapes import Size
@@ -76,7 +77,7 @@ def norm_case(kernels: Kernels, channels: int, on: torch.device) -> float:
     gamma, oracle = noise(on, kernels.decoder_dtype, channels, 1, 1, 1), out.double()
     normed = x.double() / x.double().square().mean(-1, keepdim=True).sqrt() * gamma.double().flatten()
     oracle[:, :, 1:-1] = normed * normed.sigmoid()
-    kernels.norm_silu(x, gamma, out[:, :, 1:-1])
+    kernels.vae.fill_window(Terms(x), gamma, None, out[:, :, 1:-1], False)
     return distance(out, oracle)
 
 
