@@ -35,14 +35,20 @@ def levels(ours, golden):
     return int(np.abs(ours.astype(int) - golden).max())
 
 
+def latents_only(runtime):
+    """Decoding takes most of the golden model's time."""
+    runtime.decode = lambda: ()
+    return runtime
+
+
 class Case:
     def __init__(self, name):
         self.name = name
         self.settings = json.loads((GOLDEN / name / "case.json").read_text())
         self.tensors = dict(np.load(GOLDEN / name / "tensors.npz"))
 
-    def runtime(self, kernels=None, device="cpu"):
-        given, spec = self.settings, find_model(CONFIG)
+    def runtime(self, kernels=None, device="cpu", model=MODEL):
+        given, spec = self.settings, find_model(EngineConfig(model=str(model)))
         fields = {name: given[name] for name in ("chunk_frames", "sink", "window")}
         fields |= {name: tuple(given[name]) for name in ("timesteps", "sigmas")}
         spec = replace(spec, preset=replace(spec.preset, renoise=tuple(given["renoise_sigmas"]), **fields))

@@ -7,16 +7,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.in_process import Case, Rollout, error, levels
-from worldreel.engine.config import EngineConfig
+from tests.harness import QUICK
+from tests.in_process import CONFIG, Case, Rollout, error, latents_only, levels
+from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.config import PresetOptions
 from worldreel.engine.device.graphs import cuda_recorder
+from worldreel.engine.inputs.controls import Event
+from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.kernels import Kernels
-from worldreel.engine.kernels.cuda import cuda_kernels
+from worldreel.engine.kernels.choose import choose_kernels
 from worldreel.engine.kernels.fp8 import FP8
 from worldreel.engine.ranks.warmup import warm_up
 from worldreel.engine.shapes import Size
 
-SIZE = Size(96, 64)
+SIZE, SMALL = Size(96, 64), Size(32, 32)
 BF16 = Kernels(dtype=torch.bfloat16, cache_dtype=torch.bfloat16, fold_text=False)
 
 
@@ -49,16 +53,50 @@ class Tape(TorchDispatchMode):
                 kept.copy_(new)
 
 
-@pytest.mark.parametrize("name", ["keys", "chunk4"])
+def watch_keys(graphs):
+    keys, run = [], graphs.run
+    graphs.run = lambda key, work: (keys.append(key), run(key, work))
+    return keys
+
+
+def walk(runtime, size, slot=0):
+    """Fills the window, rolls it, and switches its prompt."""
+    rollout = Rollout(runtime, slot, size=size, keys=list("wasdjlww" * 3))
+    for chunk in range(4):
+        if chunk == 3:
+            rollout.controls.push(Event("switch", 0, prompt=read_prompt(runtime.spec, "the night")))
+        yield rollout.step(), rollout.latents.clone()
+    runtime.close(slot)
+
+
+def short_window(kernels):
+    case = Case("keys")
+    case.settings |= {"sink": 3, "window": 9}
+    return case.runtime(kernels, model=QUICK)
+
+
 @torch.no_grad()
-def test_replayed_graphs_give_the_golden_rollout(name):
-    case = Case(name)
+def test_graphs_of_every_size_and_slot_give_the_eager_frames():
+    eager, runtime = (short_window(Kernels(fold_text=False)) for _ in range(2))
+    small, wide = Size(16, 16), Size(32, 16)  # the second needs larger buffers, as some photographs do
+    warm_up(runtime, small, 2, lambda work: Tape(work, runtime), recorded=[wide])
+    Rollout(runtime, size="16x32").step()  # another size has no graphs, and must not disturb them
+    runtime.close(0)
+    for size, slot, eager_runs in ((small, 0, 0), (wide, 1, 2)):  # the second has none for a half-full window
+        keys = watch_keys(runtime.graphs)
+        for (frames, latents), expected in zip(walk(runtime, size, slot), walk(eager, size), strict=True):
+            assert error(latents, expected[1]) < 1e-6 and levels(frames, expected[0]) == 0
+            assert not runtime.slots[slot]._spill and not runtime.workspace._spill
+        assert keys and sum(not runtime.graphs.has(key) for key in keys) == eager_runs
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_replayed_graphs_give_the_golden_rollout():
+    case = Case("chunk4")
     runtime = case.runtime(Kernels(fold_text=False))
     warm_up(runtime, SIZE, 1, lambda work: Tape(work, runtime))
-    Rollout(runtime, size="64x96").step()  # another size uses no graph, and must not disturb them
-    runtime.close(0)
-    keys, run = [], runtime.graphs.run
-    runtime.graphs.run = lambda key, work: (keys.append(key), run(key, work))
+    keys = watch_keys(runtime.graphs)
     for chunk, rollout in enumerate(case.play(runtime)):
         assert error(rollout.latents, case.tensors["latents"][chunk]) < 1e-4
         if chunk in case.settings["frame_chunks"]:
@@ -69,26 +107,30 @@ def test_replayed_graphs_give_the_golden_rollout(name):
 @pytest.mark.parametrize("kernels", [BF16, replace(BF16, fp8_linear=True, cache_dtype=FP8)], ids=["exact", "fast"])
 @torch.no_grad()
 def test_nothing_is_traced_after_the_warm_up(kernels):
-    case, traced = Case("keys"), []
-    eager = [rollout.latents.clone() for rollout in case.play(case.runtime(kernels))]
+    eager, traced = list(walk(latents_only(short_window(kernels)), SMALL)), []
     torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=lambda graph, inputs: traced.append(graph) or graph):
-        runtime = case.runtime(replace(kernels, compile=True))
-        warm_up(runtime, SIZE, 1, None)
-        assert len(traced) == 3  # the two halves of a block, and the commit's last, which makes no queries
-        for rollout, expected in zip(case.play(runtime), eager, strict=True):  # fills, rolls, switches its prompt
-            assert error(rollout.latents, expected) < 1e-6
-        Rollout(runtime, slot=1, size="80x48").step()
+    with torch.compiler.set_stance(force_backend=lambda graph, inputs, **_: traced.append(graph) or graph):
+        runtime = latents_only(short_window(replace(kernels, compile=True)))
+        warm_up(runtime, SMALL, 1, None)
+        assert len(traced) == 3  # what precedes self-attention, what follows it, and the camera's layers
+        for (_, latents), (_, expected) in zip(walk(runtime, SMALL), eager, strict=True):
+            assert error(latents, expected) < 1e-6
+        Rollout(runtime, slot=1, size="48x16").step()
+        Rollout(runtime, slot=2, size=SMALL, preset=PresetOptions(chunk_frames=2, steps=2)).step()
     assert len(traced) == 3
+
+
+def gpu_kernels(folder):
+    return choose_kernels(CONFIG.model_copy(update={"data_dir": folder}), find_model(CONFIG), torch.device("cuda:0"))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["path", "keys"])
 @torch.no_grad()
-def test_on_a_gpu_graphs_equal_eager_and_both_pass_the_golden_check(name):
+def test_on_a_gpu_graphs_equal_eager_and_both_pass_the_golden_check(name, tmp_path):
     case, results = Case(name), []
     for graphs in (False, True):
-        runtime = case.runtime(cuda_kernels(EngineConfig(), torch.cuda.get_device_capability()), "cuda:0")
+        runtime = case.runtime(gpu_kernels(tmp_path), "cuda:0")
         warm_up(runtime, SIZE, 1, cuda_recorder() if graphs else None)
         results.append([])
         with torch.compiler.set_stance("fail_on_recompile"):
@@ -101,8 +143,8 @@ def test_on_a_gpu_graphs_equal_eager_and_both_pass_the_golden_check(name):
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_on_a_gpu_a_chunk_waits_only_for_its_events():
-    runtime = Case("path").runtime(cuda_kernels(EngineConfig(), torch.cuda.get_device_capability()), "cuda:0")
+def test_on_a_gpu_a_chunk_waits_only_for_its_events(tmp_path):
+    runtime = Case("path").runtime(gpu_kernels(tmp_path), "cuda:0")
     warm_up(runtime, SIZE, 1, cuda_recorder())
     rollout = Rollout(runtime, keys=list("wasdjl" * 5))
     torch.cuda.set_sync_debug_mode("error")

@@ -7,30 +7,33 @@ import pytest
 import torch
 
 from tests.harness import GOLDEN
-from tests.in_process import Case, Rollout, error, levels
+from tests.in_process import CONFIG, Case, Rollout, error, latents_only, levels
+from worldreel.engine.config import EngineConfig
 from worldreel.engine.inputs.camera import Rig
 from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.inputs.trajectory import load_trajectory
 from worldreel.engine.kernels import Kernels
+from worldreel.engine.kernels.cpu import cpu_kernels
 from worldreel.engine.models.dit import Dit, to_patches
 from worldreel.engine.models.rays import ray_tokens
 from worldreel.engine.ranks.forward import COMMIT
 from worldreel.engine.shapes import DIT_SHAPES
 
 
-@pytest.mark.parametrize("fold_text", [True, False])
+@pytest.mark.parametrize("tuned", [True, False])
 @pytest.mark.parametrize("name", ["path", "keys", "chunk4"])
-def test_rollout(name, fold_text):
+def test_rollout(name, tuned):
     case = Case(name)
     golden, frames = case.tensors, case.settings["chunk_frames"]
-    for chunk, rollout in enumerate(case.play(case.runtime(Kernels(fold_text=fold_text)))):
+    runtime = case.runtime(cpu_kernels(CONFIG, bf16=False) if tuned else Kernels(fold_text=False))
+    for chunk, rollout in enumerate(case.play(runtime if tuned else latents_only(runtime))):
         assert np.abs(rollout.motions - golden["relative_poses"][chunk * frames :][:frames]).max() < 1e-5
         assert error(rollout.unpatch(rollout.stream.condition), golden["condition"][chunk]) < 1e-4
         assert error(rollout.latents, golden["latents"][chunk]) < 1e-4
         if chunk in case.settings["pluecker_chunks"]:
             rays = ray_tokens(torch.tensor(rollout.motions).float(), rollout.stream.directions)
             assert np.abs(rollout.unpatch(rays).numpy() - golden[f"pluecker_{chunk}"]).max() < 1e-5
-        if chunk in case.settings["frame_chunks"]:
+        if tuned and chunk in case.settings["frame_chunks"]:
             assert levels(rollout.frames, golden[f"frames_{chunk}"]) <= 1
     assert chunk == len(golden["latents"]) - 1
 
@@ -72,12 +75,21 @@ def test_positions_keep_counting_past_frame_1023():
     assert error(rollout.unpatch(flow), golden["far_flow"]) < 1e-4
 
 
-def test_bf16():
-    case = Case("path")
-    runtime = case.runtime(Kernels(dtype=torch.bfloat16, cache_dtype=torch.bfloat16, fold_text=False))
+@pytest.mark.parametrize("device", ["gpu", "cpu"])
+def test_bf16(device):
+    """The number types of `exact` on a GPU, and the kernels of `fast` on a CPU, which torch can emulate on any."""
+    case, gpu = Case("path"), Kernels(dtype=torch.bfloat16, cache_dtype=torch.bfloat16, fold_text=False)
+    kernels = gpu if device == "gpu" else cpu_kernels(EngineConfig(precision="fast"), bf16=True)
+    runtime = latents_only(case.runtime(kernels))
     runtime.prompts.umt5.float()  # the limit is for the DiT alone
     errors = [error(rollout.latents, case.tensors["latents"][c]) for c, rollout in enumerate(case.play(runtime))]
     assert min(errors) > 1e-4 and max(errors) < 1.5e-2
+
+
+def test_fast_on_a_cpu_gives_the_frames_of_exact_but_for_rounding():
+    runtimes = (Case("keys").runtime(cpu_kernels(EngineConfig(precision=name), True)) for name in ("exact", "fast"))
+    exact, fast = (Rollout(runtime, size="16x16").step().astype(float) for runtime in runtimes)
+    assert 42 < 10 * np.log10(255**2 / np.square(fast - exact).mean()) < 70
 
 
 @pytest.mark.parametrize("script", json.loads((GOLDEN / "actions.json").read_text()).values())

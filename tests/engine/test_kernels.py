@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.in_process import error
-from worldreel.engine.config import EngineConfig
+from tests.in_process import Case, Rollout, error, latents_only
+from worldreel.engine.config import EngineConfig, PresetOptions
 from worldreel.engine.errors import InputError
-from worldreel.engine.kernels import cpu, cuda, fp8, reference
+from worldreel.engine.kernels import Kernels, cpu, cuda, fp8, reference
 from worldreel.engine.models.dit import Block, Linear
 from worldreel.engine.models.rope import rope_table, rotate
 from worldreel.engine.shapes import DIT_SHAPES
@@ -58,22 +58,19 @@ def test_store_kv(dtype, ranks, tokens, parts):
     assert torch.equal(ours.float(), expected.float())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("channels, halo", [(8, 0), (96, 1), (384, 1)])
-def test_norm_silu(dtype, channels, halo):
-    x, gamma = randn(2, 3, 5, channels, dtype=dtype), randn(channels, 1, 1, 1, dtype=dtype, seed=1)
-    x[0, 0, 0] = 0
-    ours = torch.full((4, 3, 5 + 2 * halo, channels), 9.0, dtype=dtype, device=DEVICE)
-    expected = ours.float().clone()
-    triton_ops.norm_silu(x, gamma, ours[2:, :, halo : halo + 5])
-    reference.norm_silu(x.float(), gamma.float(), expected[2:, :, halo : halo + 5])
-    torch.testing.assert_close(ours, expected.to(dtype))
+def test_a_chunk_is_the_same_with_the_triton_kernels():
+    ours = Kernels(pack_qkv=triton_ops.pack_qkv, store_kv=triton_ops.store_kv)
+    runtimes = (latents_only(Case("keys").runtime(kernels, DEVICE)) for kernels in (ours, Kernels()))
+    rollouts = [Rollout(runtime, size="32x16", preset=PresetOptions(steps=1, chunk_frames=2)) for runtime in runtimes]
+    for rollout in rollouts:
+        rollout.step()
+    assert error(rollouts[0].latents, rollouts[1].latents) < 1e-5
 
 
 COMPILE_FOR_HOPPER = """
 import triton
 from triton.backends.compiler import GPUTarget
-from worldreel.engine.kernels.triton_ops import norm_silu_kernel, pack_qkv_kernel, store_kv_kernel
+from worldreel.engine.kernels.triton_ops import pack_qkv_kernel, store_kv_kernel
 
 def build(kernel, pointers, **constants):
     integers = len(kernel.arg_names) - len(pointers) - len(constants)
@@ -84,8 +81,6 @@ def build(kernel, pointers, **constants):
 sizes = {"HEADS": 40, "OWN_HEADS": 10, "HEAD_DIM": 128, "ROWS": 64, "COLUMNS": 128}
 build(pack_qkv_kernel, ["*bf16", "*fp32", "*fp32", "*fp8e4nv", "fp32"], LIMIT=448.0, **sizes)
 build(store_kv_kernel, ["*i32", "*i32", "*i64"], WORDS=2560, BLOCK=4096)
-build(norm_silu_kernel, ["*fp32"] * 3, CHANNELS=96, BLOCK=128, PIXELS=32)
-build(norm_silu_kernel, ["*bf16"] * 3, CHANNELS=384, BLOCK=512, PIXELS=8)
 """
 
 
