@@ -22,7 +22,7 @@ from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.group import Group
 from worldreel.engine.kernels import reference
-from worldreel.engine.kernels.attention import attention_kernels
+from worldreel.engine.kernels.attention import Candidates, attention_kernels
 from worldreel.engine.ranks.joining import take_device
 from worldreel.engine.shapes import TEXT_ROWS, Size
 
@@ -90,17 +90,18 @@ def steady_chunk(
     return chunk
 
 
+def attention_choices() -> Candidates:
+    if torch.cuda.is_available():
+        return attention_kernels(torch.cuda.get_device_capability())
+    return {"sdpa": lambda: reference.attention}
+
+
 @torch.no_grad()
 def time_rank(rank: int, config: EngineConfig, compiled: bool, store: str) -> None:
     device = take_device(config, rank, config.ranks)
-    cuda, attend = device.type == "cuda", reference.attention
+    cuda, attend = device.type == "cuda", attention_choices()[config.attention]()
     if config.ranks > 1:
         dist.init_process_group("nccl" if cuda else "gloo", f"file://{store}", world_size=config.ranks, rank=rank)
-    if config.attention != "sdpa":
-        available = attention_kernels(torch.cuda.get_device_capability(device)) if cuda else {}
-        if config.attention not in available:
-            raise SystemExit(f"{config.attention} does not run on this machine")
-        attend = available[config.attention]()
     group = Group(rank, config.ranks)
     chunk = steady_chunk(import_peer(attend), find_model(config), config.largest, device, group, compiled)
     latents = [chunk() for _ in range(2)][-1]  # these compile, and fill the text's cache
@@ -122,6 +123,8 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="torch.compile each block")
     options = vars(parser.parse_args())
     compiled, config = options.pop("compile"), EngineConfig.checked(**options)
+    if config.attention not in attention_choices():
+        raise SystemExit(f"{config.attention} does not run on this machine")
     fetch()  # once, and not by every rank
     with tempfile.TemporaryDirectory() as folder:
         arguments = config, compiled, f"{folder}/store"
