@@ -11,6 +11,7 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.group import Group
 from worldreel.engine.kernels import Kernels, reference
 from worldreel.engine.kernels.fp8 import FP8
+from worldreel.engine.kernels.vae import VaeKernels
 from worldreel.tools.doctor.collectives import wrong_collectives
 from worldreel.tools.doctor.kernels import check_kernels, tile_fill
 
@@ -68,7 +69,9 @@ def test_a_group_that_delivers_wrong_values_is_caught():
         ({"attention": lambda q, k, v: reference.attention(q, k[:-1], v[:-1])}, "attention (sdpa)"),
         ({"attention": lambda q, k, v: q * float("nan")}, "attention (sdpa)"),
         ({"store_kv": lambda received, ring, slots: reference.store_kv(received, ring, slots.flip(0))}, "KV write"),
-        ({"norm_silu": lambda x, gamma, out: 1 / 0}, "norm and SiLU"),
+        ({"vae": VaeKernels(fill_window=lambda *_: 1 / 0)}, "norm and SiLU"),
+        ({"pack_qkv": lambda qkv, gains, *rest: reference.pack_qkv(qkv, gains.flip(0), *rest)}, "norm and RoPE"),
+        ({"feed_forward": lambda ffn, x: ffn[2](ffn[0](x).relu())}, "linear"),
     ],
 )
 def test_a_wrong_kernel_is_caught(broken, check):
