@@ -17,7 +17,7 @@ from worldreel.engine.errors import GenerationError, InputError
 from worldreel.tools.bench.receipt import figures
 from worldreel.tools.plot import STAGE_COLOURS
 
-MODEL = str(Path(__file__).parents[1] / "golden/checkpoint")
+MODEL = str(Path(__file__).parents[1] / "quick")
 SMALL = ["--model", MODEL, "--device", "cpu", "--size", "32x32", "--chunks", "3"]
 WITHOUT_EXTRAS = (
     "import sys; sys.modules.update(fastapi=None, av=None, torch=None); from worldreel.cli import main; main()"

@@ -11,6 +11,8 @@ import yaml
 
 from worldreel.server.config import ServerConfig
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 SECRETS = {"WORLDREEL_API_KEY": "the-key", "GRAFANA_PASSWORD": "the-password"}

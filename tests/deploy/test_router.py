@@ -15,6 +15,8 @@ import pytest
 
 from tests.harness import IMAGE, IMAGE_URL, Server, Viewer, wait_for
 
+pytestmark = pytest.mark.slow
+
 CONFIG = Path(__file__).parents[2] / "deploy/kubernetes/haproxy.cfg"
 KEY, NAMES = "the-key", ["worldreel-0", "worldreel-1"]
 

@@ -1,5 +1,6 @@
 """Small requests, and the checks that follow every fault."""
 
+import os
 import socket
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
@@ -10,6 +11,12 @@ from tests.harness import wait_for
 
 SIZE = "32x32"
 NEVER_ENDS = 14_400  # frames: minutes of work, so such a clip is still running whenever a test looks
+
+
+def with_startup_code(folder, code):
+    """A prefix for a server's command, by which each of its processes first runs this code."""
+    (folder / "sitecustomize.py").write_text(code)
+    return ["env", "PYTHONPATH=" + os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])]
 
 
 def submit(server, frames=21, **fields):

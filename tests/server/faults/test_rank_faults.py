@@ -9,31 +9,31 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.harness import Server, wait_for
+from tests.harness import QUICK, Server, wait_for
 from tests.server.faults.helpers import (
     NEVER_ENDS,
     SIZE,
     download,
-    ending,
     is_gone,
     pixels,
     submit,
     sync_clip,
     wait_idle,
     wait_running,
+    with_startup_code,
 )
 
 # Python runs a handler on the main thread, so the rank's work stops and its pulse goes on.
 HANG_ON_SIGUSR1 = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: time.sleep(3600))"
-CLIP_FRAMES = 93
+CLIP_FRAMES = 189
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """Its first group loses a rank while loading."""
     folder = tmp_path_factory.mktemp("ranks")
-    (folder / "sitecustomize.py").write_text(HANG_ON_SIGUSR1)
-    with Server(folder / "data", wait=False, prefix=["env", f"PYTHONPATH={folder}"], ranks=2, hang_timeout=4) as server:
+    prefix = with_startup_code(folder, HANG_ON_SIGUSR1)
+    with Server(folder / "data", wait=False, prefix=prefix, model=QUICK, ranks=2, hang_timeout=4) as server:
         wait_for(lambda: len(server.rank_pids()) == 2)
         server.first_pids, server.early_clip = server.rank_pids(), submit(server, CLIP_FRAMES)
         assert server.http.get("/ready").json() == {"ready": False, "reason": "loading"}
@@ -54,8 +54,8 @@ def doomed(server):
 def run_out_of_memory(server, pid):
     room = psutil.Process(pid).memory_info().vms + 32 * 2**20
     resource.prlimit(pid, resource.RLIMIT_AS, (room, room))
-    with server.stream(size="832x480") as greedy:
-        assert ending(greedy)["code"] == "rank_failure"
+    with server.stream(size="832x480"):
+        wait_for(lambda: not server.ready())
 
 
 def test_a_rank_killed_while_loading_is_replaced(server):
@@ -103,17 +103,18 @@ def test_a_pause_of_the_whole_machine_is_no_fault(server):
     ],
     ids=["killed", "stopped", "hung", "out of memory"],
 )
-def test_a_fault_at_work_ends_streams_and_clips_run_again(server, doomed, fault, words):
+def test_after_a_fault_at_work_streams_and_clips_go_on(server, doomed, fault, words):
     pids, restarts = server.rank_pids(), server.metric("rank_restarts_total")
-    with server.stream(size=SIZE, fps=120, streaming_pacing={"max_lead_ms": 1, "idle_timeout_s": 600}) as viewer:
-        viewer.chunk()
+    with server.stream(size=SIZE, lockstep=True) as viewer:
+        viewer.send("session.step")
+        first = viewer.chunk()["data"]
         clip = submit(server, CLIP_FRAMES)
         wait_running(server, clip)
         fault(server, pids[1])
-        error = ending(viewer)
-    assert error["code"] == "rank_failure" and words in error["message"]
-    assert not server.ready()
-    server.wait_ready()
+        assert viewer.until("session.waiting")["reason"] == "ranks"
+        assert words in server.log and not server.ready()
+        viewer.send("session.step")
+        assert first + viewer.chunk()["data"] == server.pixels
     assert download(server, clip) == server.clip
     assert server.job(clip)["attempts"] == 2
     assert pixels(server) == server.pixels

@@ -10,7 +10,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from tests.harness import MODEL, WORLDREEL, Server, wait_for
+from tests.harness import QUICK, WORLDREEL, Server, wait_for
 from tests.server.faults.helpers import (
     NEVER_ENDS,
     SIZE,
@@ -20,6 +20,7 @@ from tests.server.faults.helpers import (
     is_gone,
     submit,
     wait_running,
+    with_startup_code,
 )
 
 AS_PROCESS_1 = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -34,7 +35,7 @@ def set_attempts(folder, attempts):
 
 def test_kill_9_leaves_no_rank_and_loses_no_clip(tmp_path):
     folder = tmp_path / "data"
-    with Server(folder, max_streams=1) as server:
+    with Server(folder, model=QUICK, max_streams=1) as server:
         finished, deleted = submit(server, **KEYS), submit(server)
         expected = download(server, finished)
         delete(server, deleted)
@@ -49,7 +50,7 @@ def test_kill_9_leaves_no_rank_and_loses_no_clip(tmp_path):
     assert leftovers
     set_attempts(folder, {running: 2, suspect: 2, worn_out: 5})
 
-    with Server(folder, wait=False, max_streams=3, drain_timeout=600) as server:
+    with Server(folder, model=QUICK, wait=False, max_streams=3, drain_timeout=600) as server:
         assert download(server, finished) == expected
         assert server.http.get(f"/v1/videos/{deleted}").status_code == 404
         assert not any(file.exists() for file in leftovers)
@@ -65,7 +66,7 @@ def test_kill_9_leaves_no_rank_and_loses_no_clip(tmp_path):
         delete(server, last)
 
         second = subprocess.run(
-            [*WORLDREEL, "serve", f"--model={MODEL}", f"--data-dir={folder}", "--port=0"],
+            [*WORLDREEL, "serve", f"--model={QUICK}", f"--data-dir={folder}", "--port=0"],
             capture_output=True,
             text=True,
         )
@@ -87,7 +88,7 @@ def test_kill_9_leaves_no_rank_and_loses_no_clip(tmp_path):
 def test_sigterm_drains_until_the_deadline_even_as_process_1(tmp_path):
     permitted = psutil.LINUX and subprocess.run([*AS_PROCESS_1, "true"], capture_output=True).returncode == 0
     folder = tmp_path / "data"
-    with Server(folder, prefix=AS_PROCESS_1 * permitted, max_streams=3, drain_timeout=4) as server:
+    with Server(folder, model=QUICK, prefix=AS_PROCESS_1 * permitted, max_streams=3, drain_timeout=4) as server:
         family = psutil.Process(server.process.pid).children(recursive=True)
         front_end = family[0] if permitted else server.process
         finished = submit(server)
@@ -110,7 +111,7 @@ def test_sigterm_drains_until_the_deadline_even_as_process_1(tmp_path):
         assert all(is_gone(process.pid) for process in family)
         assert "Traceback" not in server.log
 
-    with Server(folder, wait=False) as server:
+    with Server(folder, model=QUICK, wait=False) as server:
         assert download(server, finished) == expected
         assert [server.job(running)[name] for name in ("status", "attempts")] == ["queued", 0]
         assert server.job(waiting)["status"] == "queued"
@@ -121,7 +122,7 @@ def test_sigterm_drains_until_the_deadline_even_as_process_1(tmp_path):
 
 
 def test_a_server_whose_ranks_never_start_gives_up_and_says_why(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import os\nif 'RANK' in os.environ: os._exit(7)")
-    with Server(tmp_path / "data", wait=False, prefix=["env", f"PYTHONPATH={tmp_path}"]) as server:
+    prefix = with_startup_code(tmp_path, "import os\nif 'RANK' in os.environ: os._exit(7)")
+    with Server(tmp_path / "data", wait=False, prefix=prefix) as server:
         assert server.process.wait(120) == 1
         assert server.log.endswith("error: rank 0 exited with status 7\n") and "Traceback" not in server.log

@@ -1,13 +1,14 @@
 """Disk space: what is given back, and what happens when there is none."""
 
 import errno
+import shutil
 import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.harness import Server, wait_for
+from tests.harness import QUICK, Server, wait_for
 from tests.server.faults.helpers import (
     NEVER_ENDS,
     SIZE,
@@ -18,6 +19,8 @@ from tests.server.faults.helpers import (
     wait_idle,
     wait_running,
 )
+from worldreel.engine.errors import InputError
+from worldreel.server.clips.store import JobStore
 
 LEDGER_ROWS = 6
 
@@ -30,7 +33,7 @@ def server(tmp_path_factory):
     mount = 'mount -t tmpfs -o size=16m tmpfs "$0" && exec "$@"'
     prefix = ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
     small = psutil.LINUX and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
-    with Server(folder, prefix=prefix * small, clip_storage_gb=1e-9, ledger_rows=LEDGER_ROWS) as server:
+    with Server(folder, model=QUICK, prefix=prefix * small, clip_storage_gb=1e-9, ledger_rows=LEDGER_ROWS) as server:
         server.small, server.disk = small, Path(f"/proc/{server.process.pid}/root{folder}") if small else folder
         yield server
 
@@ -74,3 +77,17 @@ def test_a_full_disk_fails_clips_and_not_the_server(server):
     job_id = submit(server, size=SIZE)
     assert download(server, job_id) == content and chunks_made(server, job_id) == 2
     assert server.ready() and server.rank_pids() == pids
+
+
+def test_clips_are_made_after_their_folder_was_removed(server):
+    shutil.rmtree(server.disk / "clips")
+    assert download(server, submit(server))
+
+
+def test_a_damaged_job_store_is_named(tmp_path):
+    JobStore(tmp_path).close()
+    with (tmp_path / "jobs.sqlite").open("r+b") as file:
+        file.seek(2 * 4096)
+        file.write(bytes(4096))
+    with pytest.raises(InputError, match=r"jobs\.sqlite is damaged"):
+        JobStore(tmp_path).jobs()

@@ -8,11 +8,14 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import psutil
+import pytest
 
-from tests.harness import WORLDREEL, Server, wait_for
-from tests.server.faults.helpers import SIZE, download, ending, is_gone, submit
+from tests.harness import QUICK, WORLDREEL, Server, wait_for
+from tests.server.faults.helpers import SIZE, download, is_gone, submit
 
 SECRET = "the same on every machine"
+
+pytestmark = pytest.mark.slow
 
 
 def free_ports():
@@ -44,7 +47,7 @@ def test_two_launchers_serve_a_clip_survive_a_killed_rank_and_refuse_a_stranger(
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={store_port}"]
     with ExitStack() as stack:
         server = stack.enter_context(
-            Server(tmp_path / "data", wait=False, ranks=4, rank_address=f"127.0.0.1:{channel_port}")
+            Server(tmp_path / "data", wait=False, model=QUICK, ranks=4, rank_address=f"127.0.0.1:{channel_port}")
         )
         log, wrong = tmp_path / "stranger.log", {"RANK": "0", "WORLDREEL_RANK_SECRET": "not the same secret"}
         with running([*WORLDREEL, *rank], log, **wrong) as stranger:
@@ -66,7 +69,9 @@ def test_two_launchers_serve_a_clip_survive_a_killed_rank_and_refuse_a_stranger(
         with server.stream(size=SIZE, fps=120) as viewer:
             viewer.chunk()
             first_group[3].send_signal(signal.SIGKILL)
-            assert "rank 3 was killed by SIGKILL" in ending(viewer)["message"]
+            viewer.until("session.waiting")
+            assert "rank 3 was killed by SIGKILL" in server.log
+            viewer.chunk()
         server.wait_ready()
         assert download(server, submit(server)) == expected
         assert all(is_gone(process.pid) for process in first_group.values())
