@@ -12,7 +12,7 @@ from typing import Any, Self, Unpack
 
 import httpx
 
-from worldreel.arguments import ImageLike, Shot, image_bytes, to_fields
+from worldreel.arguments import ImageLike, Shot, image_bytes, request_fields
 from worldreel.client_stream import ClientStream, Remote, as_exception
 from worldreel.engine.errors import GenerationError, InputError
 from worldreel.engine.files import whole_file
@@ -126,7 +126,7 @@ class Client:
 
     def _fields(self, model: dict[str, Any], prompt: str | None, shot: Shot, fps: int) -> dict[str, Any]:
         walk = shot.get("walk")
-        fields, _ = to_fields(model["default_prompt"] if prompt is None and walk is None else prompt, shot)
+        fields = request_fields(model["default_prompt"] if prompt is None and walk is None else prompt, shot)
         return fields | {"fps": fps} | ({} if walk is None else {"walk": self._upload_walk(walk)})
 
     def _upload_walk(self, walk: str | PathLike | Walk) -> str:

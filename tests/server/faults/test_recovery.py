@@ -25,9 +25,10 @@ if "RANK" in os.environ:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def watched(stage, run, *arguments):
+        if inspect.isgeneratorfunction(run):
+            return (step(stage) or answer for answer in run(*arguments))
         step(stage)
-        result = run(*arguments)
-        return (step(stage) or answer for answer in result) if inspect.isgenerator(result) else result
+        return run(*arguments)
 
     for kind, stage in [(Prompts, "encode"), *((Runtime, name) for name in ("denoise", "decode", "commit", "recall"))]:
         setattr(kind, stage, lambda *arguments, s=stage, run=getattr(kind, stage): watched(s, run, *arguments))
@@ -68,8 +69,9 @@ def play_both(server):
 def test_streams_go_on_with_the_same_frames_after_a_kill_in_every_stage(server):
     unbroken, _ = play_both(server)
     rng = random.Random(1)
-    kills = {"encode": rng.randint(0, 3), "denoise": rng.randint(20, 30), "decode": 4 * rng.randint(50, 60) + 2}
-    kills |= {"commit": rng.randint(25, 30), "recall": rng.randint(3, 12)}
+    # The streams alternate, so an odd number of chunks is the second's. It is cut off between two latent frames.
+    kills = {"encode": rng.randint(0, 1), "denoise": 2 * rng.randint(4, 6), "decode": 3 * rng.choice([13, 15]) + 1}
+    kills |= {"commit": rng.randint(22, 26), "recall": rng.randint(3, 12)}
     server.plan.write_text("\n".join(f"{stage} {steps}" for stage, steps in kills.items()))
     frames, reasons = play_both(server)
     assert server.plan.read_text() == "" and server.metric("rank_restarts_total") == len(kills)
