@@ -1,11 +1,24 @@
-"""One rank's memory, from shapes alone. Weights and streams are counted; the workspace is an estimate."""
+"""One rank's memory, from shapes alone, and how a card with so much free is used. `make rehearse` checks both."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
-from worldreel.engine.ledger.vae_layout import decoder_convs, encoder_convs
-from worldreel.engine.shapes import RAY_VALUES, TEXT_ROWS, Size, tokens_per_rank, vae_columns
+from worldreel.engine.inputs.photo_sizes import sizes_to_warm
+from worldreel.engine.ledger.vae_layout import Conv, chosen_decoder_convs, encoder_convs
+from worldreel.engine.shapes import RAY_VALUES, TEXT_ROWS, UMT5_XXL, Size, tokens_per_rank, vae_columns
+
+MIB = 2**20
+FP8_CAPABILITY = (8, 9)
+MOST_DEFAULT_SLOTS = 4  # streams share the ranks' time, so more slots mostly mean slower streams
+MOST_MOVES = 16  # camera tables worth keeping: enough for the keys that a player uses
+VAE_ACTIVATIONS = 7  # its peak, holes included, in units of its largest activation
+ODDMENT_BYTES = 300_000_000  # small tensors, and holes between large ones
+TEXT_WORK_BYTES = 300_000_000  # the text encoder's activations, on a CUDA stream that keeps its own
+# Allowances for what torch's allocator does not see: libraries' code and scratch space, NCCL, and recorded graphs.
+LIBRARY_BYTES, NCCL_BYTES, SLOT_GRAPH_BYTES = 1_000_000_000, 1_000_000_000, 400_000_000
 
 
 @dataclass(frozen=True)
@@ -13,38 +26,139 @@ class MemoryPlan:
     """In bytes."""
 
     weights: int  # DiT and VAE
-    loading: int  # the same at their peak, before any are quantised
+    loading: int  # the same at their peak, while the largest tensor is converted
     text_encoder: int  # on rank 0, and on its card only if there is room
     stream: int  # for each slot: the KV ring, the text keys and the VAE's history
-    workspace: int  # the camera table and a chunk's activations
+    workspace: int  # a chunk's camera tables and activations
+    prompt_layers: int  # the part of the weights that runs once for each prompt, and can wait on the host
+    graphs: int  # the part of the workspace that graphs keep for themselves
+    camera_move: int  # for each further move whose table is kept
 
 
-def plan_memory(spec: ModelSpec, config: EngineConfig, size: Size, cuda: bool) -> MemoryPlan:
-    dit, preset, umt5, d = spec.dit, spec.preset, spec.umt5, spec.dit.dim
+def plan_memory(
+    spec: ModelSpec, config: EngineConfig, size: Size, cuda: bool, capability: tuple[int, int] = FP8_CAPABILITY
+) -> MemoryPlan:
+    """`size` is the largest that is served. A card also holds the sizes that photographs get."""
+    dit, preset, d = spec.dit, spec.preset, spec.dit.dim
     fast = config.precision == "fast"
-    value, decoder_value = 2 if cuda else 4, 2 if fast else 4
-    encoder, decoder = list(encoder_convs(spec.vae)), list(decoder_convs(spec.vae))
+    value, decoder_value = 2 if cuda or fast else 4, 2 if fast else 4
+    matmul_value = 1 if fast and cuda and capability >= FP8_CAPABILITY else value
+    encoder, decoder = list(encoder_convs(spec.vae)), chosen_decoder_convs(spec)
 
-    quantisable = 6 * d * d + 2 * d * dit.ffn_dim
-    block = (quantisable + (2 + 4 * dit.camera) * d * d) * value
-    outside = (dit.text_dim + d + dit.camera * (RAY_VALUES + 2 * d)) * d * value + (dit.freq_dim + 7 * d) * d * 4
-    vae = 4 * sum(conv.inputs * conv.outputs * conv.volume for conv in encoder + decoder)
+    def matrices(value_bytes: int, *columns: int) -> int:
+        return sum(_allocated(d * each * value_bytes) if cuda else d * each * value_bytes for each in columns)
+
+    prompt_layers = matrices(value, dit.text_dim, d, *[d, d] * dit.layers) + matrices(4, dit.freq_dim, d, 6 * d)
+    block = matrices(matmul_value, 3 * d, *[d] * (3 + 4 * dit.camera), dit.ffn_dim, dit.ffn_dim)
+    weights = prompt_layers + dit.layers * block + dit.camera * matrices(value, RAY_VALUES, d, d)
+    weights += _conv_weights(encoder, 4, cuda) + _conv_weights(decoder, decoder_value, cuda)
+    # Random weights stand in for the published ones, so they leave the room that its encoder would need.
+    umt5 = UMT5_XXL if cuda and spec.files is None else spec.umt5
     text_layer = 4 * umt5.num_heads * umt5.d_kv + 3 * umt5.d_ff
 
-    columns = max(vae_columns(size, config.ranks, config.split_vae) or [size.width // 8])
-    pixels = columns * size.height // 8
+    sizes = sizes_to_warm(spec, size) if cuda else [size]
+    pixels = max(_strip_pixels(each, config) for each in sizes)
     ring = dit.layers * 2 * preset.window * size.tokens * d // config.ranks * (1 if config.fp8_attention else value)
-    history = sum(conv.history * conv.inputs * conv.scale**2 for conv in decoder) * decoder_value
-    history += dit.takes_image * sum(conv.history * conv.inputs * conv.scale**2 for conv in encoder) * 4
+    history = sum(conv.history_bytes(decoder_value, cuda) for conv in decoder)
+    history += dit.takes_image * sum(conv.history_bytes(4, cuda) for conv in encoder)
 
-    tokens = preset.chunk_frames * tokens_per_rank(size, config.ranks)
-    largest_activation = max(conv.frames * conv.scale**2 * conv.inputs for conv in decoder) * pixels * 4
-    activations = max(4 * largest_activation, tokens * (32 * d + 8 * dit.ffn_dim))
-    loading = dit.layers * block + outside + vae
+    share = tokens_per_rank(size, config.ranks)
+    camera_move = dit.camera * dit.layers * 2 * share * d * value
+    batched = [conv for conv in encoder if conv.scale < 8 or not cuda]  # a card encodes at full size frame by frame
+    largest = max(_largest_activation(decoder) * decoder_value, dit.takes_image * _largest_activation(batched) * 4)
+    activations = max(VAE_ACTIVATIONS * largest * pixels, preset.chunk_frames * share * (32 * d + 8 * dit.ffn_dim))
+    graphs = activations * 5 // 4 if cuda and not config.eager else 0  # their pool never gives a hole back
     return MemoryPlan(
-        weights=loading - fast * dit.layers * quantisable * (value - 1),
-        loading=loading,
+        weights=weights,
+        loading=weights + 3 * 4 * d * max(dit.ffn_dim, 6 * d),
         text_encoder=(umt5.vocab_size + umt5.num_layers * text_layer) * umt5.d_model * value,
         stream=ring + dit.layers * 2 * TEXT_ROWS * d * value + history * pixels,
-        workspace=dit.camera * dit.layers * 2 * tokens * d * value + activations,
+        workspace=preset.chunk_frames * camera_move + activations + graphs + cuda * ODDMENT_BYTES,
+        prompt_layers=prompt_layers,
+        graphs=graphs,
+        camera_move=camera_move,
+    )
+
+
+def _allocated(size: int) -> int:
+    """Torch cuts tensors of 1 to 10 MiB from segments of 20, and rounds larger ones up to 2."""
+    if size <= MIB:
+        return size
+    return 20 * MIB // (20 * MIB // size) if size < 10 * MIB else -(-size // (2 * MIB)) * 2 * MIB
+
+
+def _strip_pixels(size: Size, config: EngineConfig) -> int:
+    """The latent pixels of the widest strip that a rank's VAE works on."""
+    return max(vae_columns(size, config.ranks, config.split_vae) or [size.width // 8]) * size.height // 8
+
+
+def _conv_weights(convs: Iterable[Conv], value: int, cuda: bool) -> int:
+    def copies(conv: Conv) -> int:
+        return 5 if conv.winograd and not cuda and value == 4 else 1
+
+    return value * sum(conv.inputs * conv.outputs * conv.volume * copies(conv) for conv in convs)
+
+
+def _largest_activation(convs: Iterable[Conv]) -> int:
+    """Values for each latent pixel."""
+    return max(conv.frames * conv.scale**2 * conv.outputs for conv in convs)
+
+
+class Placement(NamedTuple):
+    """How rank 0's card is used. The others hold the same, less the text encoder."""
+
+    fits: bool  # if not, the rest is the least that the options allow
+    slots: int
+    most_slots: int  # that --max-streams could ask for
+    text_on_card: bool
+    prompt_layers_on_card: bool
+    graph_sizes: int  # how many of the sizes that are warmed up get CUDA graphs
+    camera_moves: int
+    tensor_bytes: int  # what torch's allocator holds at the peak
+    needed_bytes: int  # with the allowances
+
+    @property
+    def summary(self) -> str:
+        text = "The text encoder is on the " + ("card." if self.text_on_card else "host, so a new prompt takes longer.")
+        layers = " The DiT's text layers wait on the host too, and each prompt pauses all streams to copy them."
+        return text + layers * (not self.prompt_layers_on_card) + " There are no CUDA graphs." * (not self.graph_sizes)
+
+
+def place(spec: ModelSpec, config: EngineConfig, capability: tuple[int, int], free: int) -> Placement:
+    """Everything else is reserved before slots are counted, and leaves the card only if the streams cannot fit."""
+    plan, wanted = plan_memory(spec, config, config.largest, True, capability), config.max_streams or 1
+    allowance = LIBRARY_BYTES + NCCL_BYTES * (config.ranks > 1)
+
+    def fixed_bytes(text: bool, prompt_layers: bool, graphs: bool) -> int:
+        left_out = (not prompt_layers) * plan.prompt_layers + (not graphs) * plan.graphs
+        return plan.weights + plan.workspace - left_out + text * (plan.text_encoder + TEXT_WORK_BYTES)
+
+    def room(text: bool, prompt_layers: bool, graphs: bool) -> int:
+        left = free - allowance - fixed_bytes(text, prompt_layers, graphs)
+        return max(0, left // (plan.stream + graphs * SLOT_GRAPH_BYTES))
+
+    stays, graphs = config.text_encoder == "device", not config.eager
+    leanest = stays, False, False
+    choices = (config.text_encoder != "host", True, graphs), (stays, True, graphs), (stays, False, graphs)
+    text, prompt_layers, graphs = next((choice for choice in choices if room(*choice) >= wanted), leanest)
+    slots = config.max_streams or max(1, min(room(text, prompt_layers, graphs), MOST_DEFAULT_SLOTS))
+    tensors = fixed_bytes(text, prompt_layers, graphs) + slots * plan.stream
+    allowance += graphs * slots * SLOT_GRAPH_BYTES
+
+    # Half of what is left buys speed: graphs for the photographs' sizes, and then more camera tables.
+    spare, size_graphs = max(0, free - tensors - allowance) // 2, slots * SLOT_GRAPH_BYTES // 2
+    more_sizes = graphs * min(spare // size_graphs, len(sizes_to_warm(spec, config.largest)) - 1)
+    more_moves = spec.dit.camera and (spare - more_sizes * size_graphs) // plan.camera_move
+    more_moves = max(0, min(more_moves, MOST_MOVES - spec.preset.chunk_frames))
+    tensors += more_moves * plan.camera_move
+    return Placement(
+        fits=room(*leanest) >= wanted,
+        slots=slots,
+        most_slots=room(*leanest),
+        text_on_card=text,
+        prompt_layers_on_card=prompt_layers,
+        graph_sizes=graphs + more_sizes,
+        camera_moves=spec.preset.chunk_frames + more_moves,
+        tensor_bytes=tensors,
+        needed_bytes=tensors + allowance + more_sizes * size_graphs,
     )

@@ -1,4 +1,4 @@
-"""What a rank does before it is ready: take a device, join the group, load the model and warm up."""
+"""What a rank does before it is ready: join the group, plan its memory, load the model and warm up."""
 
 import os
 import platform
@@ -15,31 +15,41 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.graphs import cuda_recorder
 from worldreel.engine.device.group import Group
 from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.photo_sizes import sizes_to_warm
 from worldreel.engine.kernels import Kernels
 from worldreel.engine.kernels.choose import choose_kernels
-from worldreel.engine.ledger.memory import MemoryPlan, plan_memory
+from worldreel.engine.ledger import planner
+from worldreel.engine.ledger.memory import FP8_CAPABILITY, MOST_DEFAULT_SLOTS, Placement, place, plan_memory
+from worldreel.engine.ledger.peaks import card_of
 from worldreel.engine.link.messages import Load, Ready
 from worldreel.engine.ranks.joining import join_group, take_device
 from worldreel.engine.ranks.load import load_dit, load_umt5, load_vae
 from worldreel.engine.ranks.runtime import Runtime
 from worldreel.engine.ranks.warmup import warm_up
 
-MOST_DEFAULT_SLOTS = 4  # streams share the ranks' time, so more slots mostly mean slower streams
+
+def hardware_of(device: torch.device, free: int) -> planner.Hardware:
+    return planner.Hardware(torch.cuda.get_device_capability(device), free, card_of(torch.cuda.get_device_name(device)))
 
 
-def count_slots(config: EngineConfig, plan: MemoryPlan, device: torch.device, free: int) -> int:
-    fitting = (free - plan.weights - plan.workspace) // plan.stream
-    slots = config.max_streams or max(1, min(fitting, MOST_DEFAULT_SLOTS))
+def least(group: Group, device: torch.device, value: int) -> int:
+    return int(group.gather(torch.tensor([value], device=device)).min())
+
+
+def place_on_card(config: EngineConfig, spec: ModelSpec, hardware: planner.Hardware) -> Placement:
+    placement = place(spec, config, hardware.capability, hardware.free)
+    if not placement.fits:
+        reason = f"{planner.memory_line(config, placement, hardware.free)}\n{planner.advice(spec, config, hardware)}"
+        raise InputError(reason.rstrip(), "max_streams" if placement.most_slots else "model")
+    return placement
+
+
+def count_cpu_slots(config: EngineConfig, spec: ModelSpec, free: int) -> int:
+    """Only the pages that a stream touches count, so streams are never refused."""
+    plan = plan_memory(spec, config, config.largest, cuda=False)
     if plan.loading > free:
         raise InputError(f"needs {plan.loading / 1e9:.1f} GB for each rank, and {free / 1e9:.1f} GB is free", "model")
-    if device.type == "cuda" and slots > fitting:  # on a CPU, only the pages that a stream touches count
-        needed = plan.weights + plan.workspace + slots * plan.stream
-        raise InputError(
-            f"{slots} streams at {config.max_size} need about {needed / 1e9:.1f} GB on each card, and {free / 1e9:.1f} "
-            "GB is free; use more ranks, fewer streams or a smaller --max-size",
-            "max_streams",
-        )
-    return slots
+    return config.max_streams or max(1, min((free - plan.weights - plan.workspace) // plan.stream, MOST_DEFAULT_SLOTS))
 
 
 def load_runtime(
@@ -48,13 +58,16 @@ def load_runtime(
     device: torch.device,
     group: Group,
     kernels: Kernels,
-    text_device: torch.device | None = None,
+    placement: Placement | None = None,
     tick: Callable[[], None] = lambda: None,
 ) -> Runtime:
+    """Without a `placement`, everything is on the device."""
     leader = group.rank == 0
-    dit = load_dit(spec, device, kernels.dtype, leader, kernels.fp8_linear)
+    text_device = device if placement is None or placement.text_on_card else torch.device("cpu")
+    rare_on_host = placement is not None and not placement.prompt_layers_on_card
+    dit = load_dit(spec, device, kernels.dtype, leader, kernels.fp8_linear, rare_on_host)
     vae = load_vae(spec, device, kernels.decoder_dtype, leader)
-    umt5 = load_umt5(spec, text_device or device, kernels.dtype, leader) if leader else None
+    umt5 = load_umt5(spec, text_device, kernels.dtype, leader) if leader else None
     return Runtime(spec, dit, vae, umt5, group, kernels, config.split_vae, tick)
 
 
@@ -68,22 +81,21 @@ def start_runtime(load: Load, tick: Callable[[], None]) -> tuple[Runtime, Ready]
     spec = load.spec or find_model(config)
     group = join_group(load, device)
     kernels = choose_kernels(config, spec, device, group.gather)
-    if group.rank == 0 and kernels.summary:
-        print(kernels.summary, file=sys.stderr)
 
     free = torch.cuda.mem_get_info(device)[0] if cuda else psutil.virtual_memory().available
-    free //= 1 if cuda and ":" not in config.device else local_ranks
-    free = int(group.gather(torch.tensor([free], device=device)).min())
-    plan = plan_memory(spec, config, config.largest, cuda)
-    slots = count_slots(config, plan, device, free)
-    spare = free - plan.weights - 2 * plan.workspace - slots * plan.stream
-    text_device = device if spare > plan.text_encoder else torch.device("cpu")
-    runtime = load_runtime(config, spec, device, group, kernels, text_device, tick)
+    free = least(group, device, free if cuda and ":" not in config.device else free // local_ranks)
+    placement = place_on_card(config, spec, hardware_of(device, free)) if cuda else None
+    slots = placement.slots if placement else count_cpu_slots(config, spec, free)
+    if group.rank == 0 and (summary := f"{kernels.summary} {placement.summary if placement else ''}".strip()):
+        print(summary, file=sys.stderr)
+    runtime = load_runtime(config, spec, device, group, kernels, placement, tick)
 
     loaded = time.perf_counter()
-    if cuda:
+    if placement:
+        runtime.camera.capacity = placement.camera_moves
+        sizes, recorder = sizes_to_warm(spec, config.largest), cuda_recorder() if placement.graph_sizes else None
         with torch.backends.cudnn.flags(enabled=True, benchmark=True):  # tuning later would stall a stream
-            warm_up(runtime, config.largest, slots, cuda_recorder() if kernels.graphs else None)
+            warm_up(runtime, config.largest, slots, recorder, sizes, sizes[: placement.graph_sizes])
         torch.cuda.empty_cache()
     return runtime, Ready(
         device="cuda" if cuda else "cpu",
@@ -93,4 +105,5 @@ def start_runtime(load: Load, tick: Callable[[], None]) -> tuple[Runtime, Ready]
         load_s=loaded - started,
         warm_up_s=time.perf_counter() - loaded,
         torch_version=torch.__version__,
+        has_fp8=cuda and torch.cuda.get_device_capability(device) >= FP8_CAPABILITY,
     )

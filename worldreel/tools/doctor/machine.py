@@ -9,9 +9,11 @@ from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
 from worldreel.engine.kernels.choose import choose_kernels
+from worldreel.engine.ledger import planner
 from worldreel.engine.ledger.memory import plan_memory
 from worldreel.engine.ledger.peaks import device_peaks
 from worldreel.engine.ranks.joining import take_device
+from worldreel.engine.ranks.startup import hardware_of
 from worldreel.tools.doctor import Finding
 from worldreel.tools.doctor.collectives import check_collectives
 from worldreel.tools.doctor.kernels import check_attention_choices, check_kernels
@@ -28,7 +30,7 @@ def examine(config: EngineConfig, spec: ModelSpec) -> Iterator[Finding]:
     if device.type == "cuda":
         cards = [device.index] if ":" in config.device else list(range(config.ranks))
     yield check_devices(config, cards)
-    yield check_memory(config, spec, cards)
+    yield check_cards_memory(config, spec, cards) if cards else check_host_memory(config, spec)
     try:
         kernels = choose_kernels(config, spec, device)
     except InputError as error:
@@ -55,17 +57,26 @@ def check_devices(config: EngineConfig, cards: list[int]) -> Finding:
     return Finding("devices", len(set(names)) == 1, detail, "Choose cards of one kind with CUDA_VISIBLE_DEVICES.")
 
 
-def check_memory(config: EngineConfig, spec: ModelSpec, cards: list[int]) -> Finding:
-    plan = plan_memory(spec, config, config.largest, bool(cards))
-    streams = config.max_streams or 1
-    needed = plan.weights + plan.workspace + streams * plan.stream
-    if cards:  # the text encoder leaves the card when it has no room
-        needed *= config.ranks // len(cards)
-        free, where = min(torch.cuda.mem_get_info(card)[0] for card in cards), "each card"
-    else:
-        needed = config.ranks * needed + plan.text_encoder
-        free, where = psutil.virtual_memory().available, "this machine"
-    wanted = f"{streams} stream{'s' * (streams > 1)} at {config.max_size}"
-    detail = f"{needed / 1e9:.1f} GB for {wanted}; {where} has {free / 1e9:.1f} GB free"
-    advice = "Stop what else holds memory, or use more GPUs, fewer --max-streams, or a smaller --max-size or --window."
+def check_cards_memory(config: EngineConfig, spec: ModelSpec, cards: list[int]) -> Finding:
+    free = min(torch.cuda.mem_get_info(card)[0] for card in cards) * len(cards) // config.ranks
+    return judge_memory(config, spec, hardware_of(torch.device("cuda", cards[0]), free))
+
+
+def judge_memory(config: EngineConfig, spec: ModelSpec, hardware: planner.Hardware) -> Finding:
+    """A card that is too slow for real time still makes clips, so that is a note and no failure."""
+    expected = planner.forecast(spec, config, hardware)
+    detail = planner.memory_line(config, expected.placement, hardware.free)
+    advice = planner.advice(spec, config, hardware)
+    if expected.placement.fits:
+        detail += f" {expected.placement.summary}"
+        detail += f" A projected {expected.fps:.1f} fps.\n{advice}".rstrip() if expected.fps else ""
+    return Finding("memory", expected.placement.fits, detail, advice)
+
+
+def check_host_memory(config: EngineConfig, spec: ModelSpec) -> Finding:
+    plan, streams = plan_memory(spec, config, config.largest, cuda=False), config.max_streams or 1
+    needed = config.ranks * (plan.weights + plan.workspace + streams * plan.stream) + plan.text_encoder
+    free, wanted = psutil.virtual_memory().available, f"{streams} stream{'s' * (streams > 1)} at {config.max_size}"
+    detail = f"{needed / 1e9:.1f} GB for {wanted}; this machine has {free / 1e9:.1f} GB free"
+    advice = "Stop what else holds memory, or use fewer --ranks or --max-streams, or a smaller --max-size or --window."
     return Finding("memory", needed <= free, detail, advice)
