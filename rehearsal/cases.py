@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 class Case(NamedTuple):
     gpu: str
     options: dict[str, Any]
+    all_sizes: bool  # else, to save time, the largest and that of a 4:3 photograph, which takes the most memory
 
 
-def case(gpu: str, ranks: int, model: str = "14b", **options: Any) -> Case:
-    return Case(gpu, {"model": f"random:{model}", "ranks": ranks, "device": "cuda", **options})
+def case(gpu: str, ranks: int, model: str = "14b", all_sizes: bool = False, **options: Any) -> Case:
+    return Case(gpu, {"model": f"random:{model}", "ranks": ranks, "device": "cuda", **options}, all_sizes)
 
 
 CASES = {
-    "h100x4-exact": case("h100", 4),
+    "h100x4-exact": case("h100", 4, all_sizes=True),
     "h100x4-fast": case("h100", 4, precision="fast", max_streams=1),
-    "h100x4-fp8": case("h100", 4, precision="fast", fp8_attention=True, max_streams=1),
+    "h100x4-fp8": case("h100", 4, precision="fast", fp8_attention=True, max_streams=1, all_sizes=True),
     "h100-exact": case("h100", 1),
     "h100-fast": case("h100", 1, precision="fast", max_streams=1),
     "h100-fp8": case("h100", 1, precision="fast", fp8_attention=True, max_streams=1),

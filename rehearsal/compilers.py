@@ -19,7 +19,6 @@ from triton.runtime.jit import JITFunction
 from rehearsal.cuda import properties, replace, returning
 from rehearsal.gpu import Gpu
 from rehearsal.operators import footprint, on_card
-from rehearsal.shortcuts import address
 from rehearsal.tape import Launch
 from rehearsal.traffic import Pointer, kernel_traffic
 
@@ -82,7 +81,7 @@ class Compilers:
         replace(CachingAutotuner, precompile=build, run=launch)
         replace(torch._C._dynamo.guards, _empty_strided_cuda=empty, _reinterpret_tensor=reinterpret)
         replace(torch._C, _cuda_getCurrentRawStream=returning(0))
-        replace(FakeTensor, data_ptr=lambda tensor: 512 + address(tensor))
+        replace(FakeTensor, data_ptr=lambda tensor: 512 + tensor.storage_offset() * tensor.element_size())
 
     def _take_our_launches(self) -> None:
         build, measure = JITFunction.run, cache(kernel_traffic)

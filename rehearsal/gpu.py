@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 
 from rehearsal.allocator import Block, Pool
 from rehearsal.operators import launches, on_card
-from rehearsal.shortcuts import Layout, describe
+from rehearsal.shortcuts import Layout, describe, view
 from rehearsal.tape import Entry, Launch, Stage
 from worldreel.engine.ledger.peaks import Card
 
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 class Gpu(FakeTensorMode):
     def __init__(self, card: Card) -> None:
         super().__init__(allow_non_fake_inputs=True)
-        self.card = card
+        self.card, self.cache_enabled = card, False  # `_answers` is quicker
         self.tape: list[Entry] = []
         self.pool = self.main_pool = Pool()  # graphs and side streams have their own
         self.other_pools: list[Pool] = []
@@ -46,10 +46,10 @@ class Gpu(FakeTensorMode):
             return super().dispatch(func, types, args, kwargs)
         if func is aten._local_scalar_dense.default:  # so that checks pass: all is finite, and every error is 0
             return True if args[0].dtype == torch.bool else 0
+        if (func.is_view or func is aten._unsafe_view.default) and self.is_our_fake(args[0]):
+            return view(self, func, args, kwargs)
         inputs: list[Tensor] = []
-        question: tuple = func, describe(args, inputs), describe(tuple(kwargs.items()), inputs)
-        if func is aten.as_strided.default:  # the one view whose offset is not counted from its input's
-            question += (args[0].storage_offset(),)
+        question = func, describe(args, inputs), describe(tuple(kwargs.items()), inputs)
         if answer := self._answers.get(question):
             result, launched = answer[0].make(self, inputs), answer[1]
         else:

@@ -36,7 +36,7 @@ def launches(operator: Any, args: tuple, kwargs: dict[str, Any], result: Any) ->
     unread = name in OVERWRITING or name.endswith("_like") or name.startswith("new_")
     inputs = list(on_card([*args[unread:], *(value for key, value in kwargs.items() if key != "out")]))
     outputs = list(on_card(result))
-    if operator.is_view or name == "_unsafe_view" or "empty" in name or not inputs + outputs:
+    if operator.is_view or "empty" in name or not inputs + outputs:
         return []
     traffic = sum(map(footprint, inputs + outputs))
     if name == "index_copy_":  # it writes only the rows that it is given

@@ -15,10 +15,13 @@ from rehearsal.tape import Entry
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
+from worldreel.engine.inputs import photo_sizes
 from worldreel.engine.inputs.camera import Rig, default_intrinsics
 from worldreel.engine.inputs.prompt import END_OF_TEXT
 from worldreel.engine.ledger.peaks import CARDS
 from worldreel.engine.link.messages import Load, Open, Ready
+from worldreel.engine.models.vae import Vae
+from worldreel.engine.models.vae_layers import VaeState
 from worldreel.engine.ranks import startup
 from worldreel.engine.ranks.direct import run_chunk
 from worldreel.engine.ranks.forward import COMMIT, Forward
@@ -26,7 +29,7 @@ from worldreel.engine.ranks.runtime import Runtime
 from worldreel.engine.ranks.stream import StreamState
 from worldreel.engine.shapes import TEXT_ROWS, UMT5_XXL, Size
 
-PHOTOGRAPHS = Size(832, 464), Size(720, 544), Size(768, 512)  # what 16:9, 4:3 and 3:2 get
+LARGEST = EngineConfig().largest
 
 
 @dataclass
@@ -43,8 +46,13 @@ class Performance:
 
 
 def forward_key(forward: Forward, stream: StreamState, latent: torch.Tensor, step: int, *rest: object) -> tuple:
-    """Forwards that differ only in their slot or noise level launch the same."""
-    return stream.size, stream.preset.visible_frames(stream.chunk), step == COMMIT
+    """Forwards differ only in attention while the window fills, and only a full one at the largest size is counted."""
+    counted = stream.size == LARGEST and stream.preset.visible_frames(stream.chunk) == stream.preset.window
+    return stream.size, counted, step == COMMIT
+
+
+def vae_key(vae: Vae, x: torch.Tensor, state: VaeState) -> tuple:
+    return x.shape, state.first, tuple(state.columns)
 
 
 def make_chunk(runtime: Runtime, gpu: Gpu, turn: float, prompt: list[int] | None = None) -> list[Entry]:
@@ -71,14 +79,17 @@ def perform(case: Case, layers: int | None, folder: Path) -> Performance:
     cuda.pretend_cuda(gpu, config.ranks)
     cuda.pretend_peers(gpu, config.ranks)
     compilers = Compilers(gpu)
-    startup.int = lambda value: gpu.card.free_bytes if torch.is_tensor(value) else int(value)  # type: ignore
-    Forward.__call__ = gpu.remember(Forward.__call__, forward_key)  # type: ignore[method-assign]
+    if not case.all_sizes:
+        cuda.replace(photo_sizes, ASPECTS=[(4, 3)])
+    cuda.replace(startup, least=lambda group, device, value: value)
+    cuda.replace(Forward, __call__=gpu.remember(Forward.__call__, forward_key))
+    cuda.replace(Vae, encode=gpu.remember(Vae.encode, vae_key), decode=gpu.remember(Vae.decode, vae_key))
 
     with gpu, torch.no_grad(), np.errstate(invalid="ignore"):
         load = Load(config=config, spec=spec, store=folder / "store", group_id="rehearsal")
         runtime, ready = startup.start_runtime(load, lambda: None)
         compiled, kernels = compilers.functions, len(compilers.kernels)
-        for size in PHOTOGRAPHS:
+        for size in photo_sizes.sizes_to_warm(spec, config.largest):
             start_stream(runtime, gpu, size, 2)
             runtime.close(0)
         start_stream(runtime, gpu, config.largest, spec.preset.first_steady_chunk)

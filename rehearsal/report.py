@@ -9,6 +9,7 @@ from rehearsal.perform import Performance
 from rehearsal.tape import Entry, Total, play
 from worldreel.engine.ledger.cost import HOST_MS
 from worldreel.engine.ledger.peaks import Card
+from worldreel.engine.ledger.planner import Hardware, forecast
 
 PARTS = {"decode": "Decoder", "conditioning": "Encoder"}  # the other stages are the DiT's
 FAMILIES = {"linear": "matmuls", "attention": "attention", "conv": "convolutions", "pass": "passes"}
@@ -49,5 +50,21 @@ def report(done: Performance, card: Card, by_kernel: bool) -> list[str]:
     print(f"{done.config.model} on {done.config.ranks} x {card.name}, {done.config.precision}, {done.ready.attention}")
     print(f"Lowered {done.compiled} functions, and built {done.kernels} kernels for sm_{major}{minor}")
     print_counts(done, card, by_kernel)
-    print(f"Peak memory with {done.ready.slots} slots: {done.peak / 1e9:.2f} GB")
-    return [f"{done.recompiled} functions or kernels were compiled after the warm-up"] if done.recompiled else []
+    problems = [f"{done.recompiled} functions or kernels were compiled after the warm-up"] if done.recompiled else []
+    return problems + check_plan(done, card)
+
+
+def check_plan(done: Performance, card: Card) -> list[str]:
+    expected = forecast(done.spec, done.config, Hardware.of(card))
+    plan, planned_ms = expected.placement, sum(expected.parts_ms.values())
+    print(f"The planner's chunk: {planned_ms:.0f} ms")
+    print(f"Streams: {done.ready.slots}. {plan.summary}")
+    print(f"Peak memory: {done.peak / 1e9:.2f} GB. The plan: {plan.tensor_bytes / 1e9:.2f} GB")
+    print(f"With its allowances, the plan takes {plan.needed_bytes / 1e9:.1f} of {card.free_bytes / 1e9:.1f} GB free")
+    checks = {
+        "Memory is beyond the plan": done.peak <= plan.tensor_bytes,
+        "The plan's memory is more than 5% above what is used": plan.tensor_bytes <= 1.05 * done.peak,
+        "The planner and the start disagree on the streams": plan.slots == done.ready.slots,
+        "The planner's time is more than 5% off": abs(planned_ms / chunk_ms(done.new_moves, card) - 1) <= 0.05,
+    }
+    return [problem for problem, holds in checks.items() if not holds]

@@ -1,11 +1,13 @@
-"""Fake tensors work out each result's shape slowly, and a warm-up asks the same question a million times."""
+"""Fake tensors work out each result's shape slowly, and a warm-up asks the same questions over and over."""
 
 from collections.abc import Hashable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.utils._mode_utils import no_dispatch
 
 
@@ -19,12 +21,32 @@ def describe(value: Any, found: list[Tensor]) -> Hashable:
     return type(value), value
 
 
-class Layout(NamedTuple):
-    """How to make a result again."""
+@cache
+def attributes(mode: FakeTensorMode, device: torch.device) -> dict[str, Any]:
+    with no_dispatch():
+        return vars(FakeTensor(mode, torch.empty(0, device="meta"), device))
 
-    source: int | None  # the input whose memory it shares
-    same: bool  # it is that input itself
-    offset: int  # in bytes, from the source's
+
+def fake(mode: FakeTensorMode, meta: Tensor, device: torch.device) -> FakeTensor:
+    """`FakeTensor(...)` without its checks."""
+    tensor = Tensor._make_subclass(FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device)
+    vars(tensor).update(attributes(mode, device))
+    return tensor
+
+
+def view(mode: FakeTensorMode, operator: Any, args: Any, kwargs: Any) -> Any:
+    """Torch's own code for a view needs no values."""
+    with in_kernel_invocation_manager(mode):
+        result = operator(*args, **kwargs)
+    if isinstance(result, Tensor):
+        return result if result is args[0] else fake(mode, result, args[0].fake_device)
+    return [fake(mode, part, args[0].fake_device) for part in result]
+
+
+class Layout(NamedTuple):
+    """How to make an operator's result again."""
+
+    written: int | None  # the input that it is, if the operator works in place
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -32,25 +54,12 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, result: FakeTensor, inputs: list[Tensor]) -> "Layout":
-        memory = result.untyped_storage()._cdata
-        sharing = [index for index, tensor in enumerate(inputs) if tensor.untyped_storage()._cdata == memory]
-        source = next((index for index in sharing if inputs[index] is result), sharing[0] if sharing else None)
-        same = source is not None and inputs[source] is result
-        offset = 0 if source is None else address(result) - address(inputs[source])
-        return cls(source, same, offset, result.shape, result.stride(), result.dtype, result.fake_device)
+        written = next((index for index, tensor in enumerate(inputs) if tensor is result), None)
+        return cls(written, result.shape, result.stride(), result.dtype, result.fake_device)
 
     def make(self, mode: FakeTensorMode, inputs: list[Tensor]) -> Tensor:
-        if self.source is not None and self.same:
-            return inputs[self.source]
+        if self.written is not None:
+            return inputs[self.written]
         with no_dispatch():
             meta = torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device="meta")
-            if self.source is not None:
-                source = inputs[self.source]
-                start = (address(source) + self.offset) // self.dtype.itemsize
-                meta.set_(source.untyped_storage(), start, self.shape, self.stride)
-        return FakeTensor(mode, meta, self.device)
-
-
-def address(tensor: Tensor) -> int:
-    """In bytes, from the start of its allocation."""
-    return tensor.storage_offset() * tensor.element_size()
+        return fake(mode, meta, self.device)
