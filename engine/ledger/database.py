@@ -6,6 +6,8 @@ from pathlib import Path
 
 from worldreel.engine.errors import InputError
 
+MAX_VERSION = 255  # anything above is not a later format, but noise
+
 
 class DamagedDatabase(InputError):
     """The file's contents are at fault, and not its disk, its permissions or another process."""
@@ -29,6 +31,9 @@ def open_database(file: Path, migrations: list[str]) -> sqlite3.Connection:
             db = sqlite3.connect(file, timeout=10, check_same_thread=False)
             on_failure.callback(db.close)
             version = db.execute("PRAGMA user_version").fetchone()[0]
+            db.execute("SELECT count(*) FROM sqlite_master")  # reads the schema
+            if not 0 <= version <= MAX_VERSION:
+                raise DamagedDatabase(f"cannot open {file}: it is damaged (its format is {version})")
             if version > len(migrations):
                 raise InputError(f"{file} has format {version}, written by a later Worldreel; upgrade to open it")
             if version == 0:
@@ -37,6 +42,8 @@ def open_database(file: Path, migrations: list[str]) -> sqlite3.Connection:
             db.execute("PRAGMA journal_size_limit = 4194304")
             for number, script in enumerate(migrations[version:], start=version + 1):
                 db.executescript(f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {number}; COMMIT")
+        except UnicodeDecodeError as error:  # SQLite's complaint quoted the damage
+            raise DamagedDatabase(f"cannot open {file}: it is damaged (its schema is not text)") from error
         except sqlite3.DatabaseError as error:
             if is_damage(error) or error.sqlite_errorcode == sqlite3.SQLITE_ERROR:  # such as a table that is gone
                 raise DamagedDatabase(f"cannot open {file}: it is damaged ({error})") from error

@@ -100,7 +100,11 @@ class Ledger:
             ) AS page LEFT JOIN runs ON runs.id = json_extract(last, '$.run_id') AND json_valid(runs.data)
             ORDER BY number DESC
         """
-        return self._objects(query, after, limit)
+        sessions = self._objects(query, after, limit)
+        for session in sessions:
+            if (session["model"] or "").startswith(("/", ".", "~")):  # release 0.1.0 stored a folder's path
+                session["model"] = Path(session["model"]).name
+        return sessions
 
     def session_rows(self, session_id: str, after: int = -1, limit: int = -1) -> list[dict[str, Any]]:
         query = "SELECT data FROM chunks WHERE session_id = ? AND chunk > ? ORDER BY chunk LIMIT ?"

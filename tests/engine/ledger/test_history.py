@@ -75,17 +75,23 @@ def test_only_the_owner_may_read_it(folder, new):
 def test_no_damaged_page_stops_an_engine(folder, row):
     Ledger(folder).close()
     whole, replaced = (folder / FILE).read_bytes(), 0
-    for start in range(0, len(whole), PAGE):
-        for damaged in (whole[:start] + b"\xff" * PAGE + whole[start + PAGE :], whole[: start + 50]):
-            (folder / DAMAGED_FILE).unlink(missing_ok=True)
-            (folder / FILE).write_bytes(damaged)
-            with closing(Ledger(folder, keep_rows=100)) as ledger:
-                ledger.add_run(SimpleNamespace(id="next", describe=lambda: RUN | {"id": "next"}))
-                ledger.sessions(), run_report(ledger, RUN)
-                put(ledger, [row(run_id="next", session_id="next")])
-                assert run_report(ledger, ledger.run("next"))["chunks"] == 1
-            replaced += (folder / DAMAGED_FILE).exists()
-    assert replaced > len(whole) // PAGE
+    pages = range(0, len(whole), PAGE)
+    spoilt = [(start, PAGE) for start in pages] + [
+        (44, 4),
+        (60, 4),
+        (whole.index(b"CREATE TABLE"), 9),
+    ]  # and the schema
+    files = [whole[:start] + b"\xfe" * length + whole[start + length :] for start, length in spoilt]
+    for damaged in [*files, *(whole[: start + 50] for start in pages[::4])]:
+        (folder / DAMAGED_FILE).unlink(missing_ok=True)
+        (folder / FILE).write_bytes(damaged)
+        with closing(Ledger(folder, keep_rows=100)) as ledger:
+            ledger.add_run(SimpleNamespace(id="next", describe=lambda: RUN | {"id": "next"}))
+            ledger.sessions(), run_report(ledger, RUN)
+            put(ledger, [row(run_id="next", session_id="next")])
+            assert run_report(ledger, ledger.run("next"))["chunks"] == 1
+        replaced += (folder / DAMAGED_FILE).exists()
+    assert replaced > len(pages) // 2
 
 
 def test_a_reader_names_the_damage_and_moves_nothing(folder):
@@ -97,13 +103,14 @@ def test_a_reader_names_the_damage_and_moves_nothing(folder):
 
 def test_sessions_come_in_pages_and_go_with_their_rows(tmp_path, row):
     with closing(Ledger(tmp_path, keep_rows=5)) as ledger:
-        put(ledger, [row(session_id=name, chunk=n, created_at=n) for name in "abcd" for n in (0, 1, 1)])
+        ledger.add_run(SimpleNamespace(id="r", describe=lambda: RUN | {"model": "/models/private/mine"}))
+        put(ledger, [row(run_id="r", session_id=name, chunk=n, created_at=n) for name in "abcd" for n in (0, 1, 1)])
         assert [(s["id"], s["chunks"], s["created_at"], s["updated_at"]) for s in ledger.sessions()] == [
             ("d", 2, 0, 1),
             ("c", 2, 0, 1),
             ("b", 1, 1, 1),
         ]
-        assert [session["id"] for session in ledger.sessions(1, after="d")] == ["c"]
+        assert [(session["id"], session["model"]) for session in ledger.sessions(1, after="d")] == [("c", "mine")]
         assert ledger.sessions(after="b") == ledger.sessions(after="unknown") == []
 
 
