@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image
 from pillow_heif import register_heif_opener
 
+from worldreel.engine.checkpoints.files.kinds import HEAD, impostor
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.viewer import Turn, as_shown
 
@@ -52,7 +53,8 @@ def read_image(data: bytes, field: str = "image") -> np.ndarray:
     except Image.DecompressionBombError:
         raise InputError(f"the image has more than the limit of {MAX_IMAGE_PIXELS:,} pixels", field) from None
     except Image.UnidentifiedImageError:
-        raise InputError(f"not a {_FORMAT_NAMES} image, or its header is damaged", field) from None
+        cause = f": it is {what}" if (what := impostor(data[:HEAD])) else ", or its header is damaged"
+        raise InputError(f"not a {_FORMAT_NAMES} image{cause}", field) from None
     except Exception as error:  # each decoder has its own exceptions for a broken file
         cause = str(error).strip() or type(error).__name__
         raise InputError(f"the image is damaged or cut short ({cause})", field) from error

@@ -213,8 +213,9 @@ def test_an_animated_png_shows_its_animation_not_its_stand_in():
         (png_claiming(60_000, 60_000), "limit of 120,000,000 pixels"),
         (png_claiming(1, 100_000_000), "side longer"),
         (webp_claiming(9000, 8000), "64,000,000 pixels for WebP"),
+        (b"version https://git-lfs.github.com/spec/v1", "it is a Git LFS pointer"),
     ],
-    ids=["empty", "svg", "eps", "large", "huge", "thin", "webp"],
+    ids=["empty", "svg", "eps", "large", "huge", "thin", "webp", "lfs"],
 )
 def test_refusals_name_the_field_and_the_cause(data, cause):
     with pytest.raises(InputError, match=cause) as refusal:
