@@ -15,6 +15,7 @@ from worldreel.server.config import ServerConfig, listed
 from worldreel.server.intake.unpack import slices
 
 FETCH_S = 20
+_HEADERS = {"Accept-Encoding": "identity", "User-Agent": "worldreel"}
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _NOT_DIGITS = bytes(byte for byte in range(256) if not bytes([byte]).isalnum() and byte not in b"+/-_")
 
@@ -62,7 +63,7 @@ class Sources:
             if not 0 <= (url.port or 0) <= 65535:
                 raise InputError("the URL's port is out of range", field)
             # Redirects are not followed, since they could lead to any host. Raw bytes cannot be a compression bomb.
-            client = await asyncio.to_thread(httpx.AsyncClient, headers={"Accept-Encoding": "identity"})
+            client = await asyncio.to_thread(httpx.AsyncClient, headers=_HEADERS)
             async with asyncio.timeout(FETCH_S), client, client.stream("GET", url) as response:
                 if response.status_code != 200:
                     raise InputError(f"the URL answered with status {response.status_code}", field)

@@ -50,6 +50,7 @@ class VideoObject(Job):
     remixed_from_video_id: None
     queue_position: int | None
     content_url: str | None
+    num_outputs: int = 1  # SGLang's benchmark counts by this
 
 
 @dataclass
