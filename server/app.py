@@ -20,7 +20,7 @@ from worldreel.server.routes.schema import operation_id, sends
 from worldreel.server.service import Service
 from worldreel.server.web.gate import Gate
 
-ROUTERS = [routes.router for routes in (walks, videos, realtime, sglang, status, reference)]
+ROUTERS = [routes.router for routes in (videos, walks, realtime, sglang, status, reference)]
 PLAYER = Path(__file__).parent / "player"
 PLAYER_POLICY = (
     "default-src 'self'; img-src 'self' blob: data:; media-src 'self' blob:; connect-src 'self' blob: data:; "
@@ -53,7 +53,7 @@ def make_app(service: Service) -> FastAPI:
     app.state.service = service
     for router in ROUTERS:
         app.include_router(router)
-    app.get("/", response_class=Response, responses=sends("text/html"), tags=["reference"])(player)
+    app.get("/", response_class=Response, responses=sends("text/html", ranges=True), tags=["reference"])(player)
     app.mount("/player", StaticFiles(directory=PLAYER))
     for kind in (Refusal, InputError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)

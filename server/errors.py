@@ -18,7 +18,6 @@ MEANINGS = {
     403: "The page's origin is not in --allow-origins",
     404: "There is no such thing, or it has no content yet",
     408: "The body came too slowly",
-    409: "The request does not fit the state of what it names",
     413: "The body or a file is over its limit",
     415: "The body is not of a type that this route takes",
     429: "The queue, or the memory for requests, is full: try again",

@@ -1,6 +1,7 @@
 """/openapi.json, and /docs: the same schema as one page, with no script and nothing to fetch."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from html import escape
@@ -79,7 +80,7 @@ def _content(holder: Schema) -> str:
 
 
 def _about(holder: Schema) -> str:
-    return escape(holder.get("description", ""))
+    return re.sub("`(.*?)`", r"<code>\1</code>", escape(holder.get("description", "")))
 
 
 def _kind(schema: Schema) -> str:

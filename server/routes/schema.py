@@ -18,10 +18,16 @@ Responses = dict[int | str, Schema]
 
 REFERENCE = "#/components/schemas/{model}"
 BINARY = {"type": "string", "format": "binary"}
+REQUEST_ID = {
+    "name": "x-request-id",
+    "in": "header",
+    "required": False,
+    "schema": {"type": "string", "description": "Labels the request's log lines: up to 64 letters, digits, _ . and -"},
+}
 SCALARS = ("string", "integer", "number", "boolean")
 
 
-def takes(model: type[BaseModel], files: Collection[str] = ()) -> Schema:
+def takes(model: type[BaseModel], files: Collection[str] = (), example: Schema | None = None) -> Schema:
     """`openapi_extra` for a route that reads these fields and files with `read_body`."""
     whole = model.model_json_schema(ref_template=REFERENCE)
     inner, name = whole.pop("$defs", {}), model.__name__
@@ -33,6 +39,8 @@ def takes(model: type[BaseModel], files: Collection[str] = ()) -> Schema:
         URLENCODED: (f"{name}Form", whole | {"properties": texts}),
     }
     content = {kind: {"schema": {"$ref": REFERENCE.format(model=title)}} for kind, (title, _) in bodies.items()}
+    if example is not None:
+        content[JSON]["example"] = example
     definitions = inner | {title: schema | {"title": title} for title, schema in bodies.values()}
     return {"requestBody": {"required": True, "content": content}, "x-definitions": definitions}
 
@@ -95,6 +103,7 @@ def _complete(operation: Schema, method: str, locked: bool) -> None:
         for status, response in sorted(responses.items())
         if status != "422"
     }
+    operation.setdefault("parameters", []).append(REQUEST_ID)
     if locked:
         operation["security"] = [{"key": []}]
 

@@ -24,7 +24,7 @@ from worldreel.server.web.incoming import incoming_of
 
 router = APIRouter(prefix="/v1/videos", tags=["videos"])
 
-CLIP_BODY = takes(VideoParams, FILE_LIMITS)
+CLIP_BODY = takes(VideoParams, FILE_LIMITS, example={"prompt": "a lake", "actions": "w*3"})
 CONTENT = sends("video/mp4", "image/webp", ranges=True)
 SYNC_HEADERS = {
     "X-Session-Id": "Names the clip in the ledger",
@@ -99,7 +99,7 @@ async def submit(request: Request, keep: bool) -> Job:
         return await service.clips.submit(checked, params.fps, keep)
 
 
-@router.post("", openapi_extra=CLIP_BODY, responses=fails(507))
+@router.post("", openapi_extra=CLIP_BODY, responses=fails(404, 507))
 async def create_video(request: Request) -> VideoObject:
     """Queue a clip."""
     return video_object(await submit(request, keep=True), service_of(request))
@@ -119,7 +119,10 @@ class FileOnce(FileResponse):
 
 
 @router.post(
-    "/sync", openapi_extra=CLIP_BODY, response_class=Response, responses=sends("video/mp4", headers=SYNC_HEADERS)
+    "/sync",
+    openapi_extra=CLIP_BODY,
+    response_class=Response,
+    responses=sends("video/mp4", headers=SYNC_HEADERS) | fails(404),
 )
 async def create_and_wait(request: Request) -> Response:
     """Make a clip and return it. Nothing is kept, and a disconnect cancels it."""

@@ -1,12 +1,14 @@
 """The OpenAPI schema covers every route and describes what the routes really answer."""
 
+import importlib
 import re
+import subprocess
 
 import httpx
 import jsonschema
 import pytest
 
-from tests.harness import IMAGE, IMAGE_URL
+from tests.harness import IMAGE, IMAGE_URL, Server, wait_for
 from worldreel.server.app import ROUTERS
 from worldreel.server.intake.params import VideoParams
 
@@ -42,6 +44,7 @@ def test_answers_are_what_the_schema_says(locked, schema):
     video = locked.finished_job(locked.http.post("/v1/videos", json=body).json()["id"])["id"]
     model, seen = locked.http.get("/v1/models").json()["data"][0]["id"], set()
     sends = [{"json": body}, {"data": CLIP, "files": {"input_reference": IMAGE}}, {"json": {}}, {"content": b"x"}]
+    sends += [{"json": {"walk": "none"}}]
     sends += [{"params": {"limit": "x", "variant": "thumbnail"}}, {"headers": {"range": "bytes=1-2"}}]
     sends += [{"headers": {"origin": "null"}}, {"headers": {"authorization": "wrong"}}]
     operations = [(method, path, found) for path, item in schema["paths"].items() for method, found in item.items()]
@@ -69,3 +72,52 @@ def test_the_page_shows_every_route_and_fetches_nothing(locked, schema):
     assert "default-src 'none'" in page.headers["content-security-policy"]
     anchors = {f"#{name}" for name in re.findall(r'id="([^"]*)"', page.text)}
     assert set(re.findall(r'(?:href|src)="([^"]*)"', page.text)) - anchors == {"openapi.json"}
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The demo needs no image, so that random requests can be valid."""
+    options = {"model": "demo", "max_size": "16x16", "max_frames": 90, "api_key": "open-sesame"}
+    with Server(folder := tmp_path_factory.mktemp("demo"), **options) as server:
+        (folder / "openapi.json").write_bytes(server.http.get("/openapi.json").content)
+        yield server
+
+
+def run_tool(server, *command):
+    result = subprocess.run(command, cwd=server.folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_schemathesis_finds_no_500_and_no_answer_outside_the_schema(demo):
+    video = demo.finished_job(demo.http.post("/v1/videos", json=CLIP | {"size": "16x16"}).json()["id"])["id"]
+    known = {"video_id": video, "session_id": video, "model_id": "demo", "name": "1-noon.png"}
+    lines = [f'"path.{name}" = "{value}"' for name, value in known.items()]
+    lines += ["[[operations]]", 'include-method = "DELETE"', 'parameters = { "path.video_id" = "none" }']
+    (demo.folder / "schemathesis.toml").write_text("\n".join(["[parameters]", *lines]))
+    kinds = ("status_code", "content_type", "response_headers", "response_schema")
+    checks = ",".join(["not_a_server_error", "ignored_auth", *(f"{kind}_conformance" for kind in kinds)])
+    options = [f"--url={demo.url}", "--header=Authorization: Bearer open-sesame", f"--checks={checks}"]
+    run_tool(demo, "schemathesis", "run", "openapi.json", *options, "--max-examples=15", "--seed=1")
+    assert demo.metric("requests_total", outcome="completed") > 1 and "Traceback" not in demo.log
+
+
+@pytest.mark.slow
+def test_a_generated_client_makes_a_clip(demo, monkeypatch):
+    run_tool(demo, "openapi-python-client", "generate", "--path=openapi.json", "--output-path=made", "--meta=none")
+    monkeypatch.syspath_prepend(demo.folder)
+    made, models = importlib.import_module("made"), importlib.import_module("made.models")
+    create, retrieve, download = (
+        importlib.import_module(f"made.api.videos.{name}")
+        for name in ("create_video", "retrieve_video", "download_content")
+    )
+    upload = importlib.import_module("made.types").File(IMAGE, "image.png")
+    with made.AuthenticatedClient(demo.url, token="open-sesame") as client:
+        for body in (
+            models.VideoParams(prompt="a lake", num_frames=9),
+            models.VideoParamsMultipart(prompt="a lake", actions="w*3", input_reference=upload),
+        ):
+            name = create.sync(client=client, body=body).id
+            wait_for(lambda name=name: retrieve.sync(name, client=client).status == "completed")
+            assert download.sync_detailed(name, client=client).content[4:8] == b"ftyp"
