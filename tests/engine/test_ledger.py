@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.harness import GOLDEN
+from tests.harness import GOLDEN, QUICK
 from tests.in_process import CONFIG, Case, Rollout
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.config import EngineConfig
@@ -32,8 +32,8 @@ aten = torch.ops.aten
 @pytest.mark.parametrize("tuned", [True, False])
 def test_executed_flops_are_what_torch_counts(tuned, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # the counter does not know oneDNN's operator
-    monkeypatch.setattr(vae_layout, "WINOGRAD_CHANNELS", 16)  # some of the tiny model's layers
-    runtime = Case("path").runtime(Kernels(fold_text=tuned, vae=VaeKernels(winograd=tuned)))
+    monkeypatch.setattr(vae_layout, "WINOGRAD_CHANNELS", 8)  # some of the quick model's layers
+    runtime = Case("path").runtime(Kernels(fold_text=tuned, vae=VaeKernels(winograd=tuned)), model=QUICK)
     Rollout(runtime, size="16x16", keys=parse_actions("i")).step()  # transforms the weights, once
     runtime.close(0)
     rollout = Rollout(runtime, size="48x16", keys=parse_actions("w*7,a,d,l*3"))

@@ -9,25 +9,28 @@ import psutil
 import pytest
 
 import worldreel
-from tests.harness import IMAGE, MODEL
+from tests.harness import IMAGE, MODEL, QUICK
 from tests.in_process import Case, Rollout, levels
 from worldreel.engine.inputs.keys import parse_actions
 
-ACTIONS = "w*4,jl,ia,d*15"  # seven chunks: the last one rolls the window
+ACTIONS = "w*4,jl,ia,d*15"
+WINDOW = {"sink": 3, "window": 6}  # the third chunk rolls it
 # 15 tokens and 10 columns; one token, and fewer columns than ranks; 3 tokens, and one column on some ranks.
-AWKWARD_SIZES = {"80x48": 7, "16x16": 2, "48x16": 2}  # and the chunks to make
+AWKWARD_SIZES = {"80x48": 3, "16x16": 2, "48x16": 2}  # and the chunks to make
 
 
 @cache
 def one_rank(size, chunks):
-    rollout = Rollout(Case("path").runtime(), size=size, keys=parse_actions(ACTIONS))
+    case = Case("path")
+    case.settings |= WINDOW
+    rollout = Rollout(case.runtime(model=QUICK), size=size, keys=parse_actions(ACTIONS))
     return np.concatenate([rollout.step() for _ in range(chunks)])
 
 
 @pytest.mark.filterwarnings("ignore:the camera input covers")
 @pytest.mark.parametrize("options", [{"ranks": 4}, {"ranks": 2, "split_vae": False}], ids=str)
 def test_sizes_that_do_not_divide(options, tmp_path):
-    with worldreel.Engine(MODEL, device="cpu", data_dir=tmp_path, **options) as engine:
+    with worldreel.Engine(QUICK, device="cpu", data_dir=tmp_path, **WINDOW, **options) as engine:
         for size, chunks in AWKWARD_SIZES.items():
             frames = engine.generate("a lake", IMAGE, size=size, seed=1, actions=ACTIONS, frames=12 * chunks - 3)
             assert levels(frames, one_rank(size, chunks)) <= 1
@@ -45,7 +48,7 @@ def test_four_ranks_on_one_card_give_one_ranks_frames(tmp_path):
 def test_an_engine_is_steered_and_outlives_an_abandoned_stream_and_a_dead_rank(tmp_path):
     fields = {"prompt": "a lake", "image": IMAGE, "size": "32x32", "seed": 1}
     others = set(psutil.Process().children())
-    with worldreel.Engine(MODEL, device="cpu", data_dir=tmp_path) as engine:
+    with worldreel.Engine(QUICK, device="cpu", data_dir=tmp_path) as engine:
         scripted = engine.generate(**fields, actions="-*3,wl*6")
         with engine.stream(**fields) as stream:
             chunks = [next(stream)]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from training import export, loop, recipe, vae, walks, world
+from training import export, loop, recipe, streams, vae, walks, world
 from training.dit import StreamingDit
 from worldreel.engine.checkpoints.find import DEMO
 
@@ -38,13 +38,14 @@ def test_a_model_that_is_read_and_written_again_is_unchanged(tmp_path):
 def train_dit(run, steps):
     torch.manual_seed(0)
     autoencoder, model = vae.FlatVAE(), StreamingDit()
-    stage = loop.Stage("dit", steps, rate=0.1, cooldown=0.0, batch=16)
+    stage = loop.Stage("dit", steps, rate=0.1, cooldown=0.0, batch=streams.BATCH)
     run.mkdir(exist_ok=True)
     recipe.train_dit(stage, model, autoencoder, run, CPU, compiled=False, window_every=3, own_share=1.0)
     return model.state_dict()
 
 
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "BATCH", 2)
     unbroken = train_dit(tmp_path / "a", 3)
     halfway = train_dit(tmp_path / "b", 2)
     resumed = train_dit(tmp_path / "b", 3)
