@@ -64,4 +64,5 @@ class VaeKernels:
     fill_window: Callable[[Terms, Tensor | None, Tensor | None, Tensor, bool], None] = fill_window
     late_bias: bool = False  # `fill_window` adds biases, since cuDNN would take a pass of its own over each output
     half_history: bool = False  # normalised fp32 history is kept in FP16, which has the 10 bits that TF32 reads of it
+    encode_singly: bool = False  # the encoder's full-size layers, which set a card's peak memory, go frame by frame
     winograd: bool = False  # for the convolutions that `vae_layout.suits_winograd`, in fp32

@@ -51,4 +51,4 @@ def fill_window(x: Terms, gamma: Tensor | None, history: Tensor | None, window: 
     )  # fmt: skip
 
 
-CUDA_VAE = VaeKernels(fill_window, late_bias=True, half_history=True)
+CUDA_VAE = VaeKernels(fill_window, late_bias=True, half_history=True, encode_singly=True)

@@ -34,8 +34,14 @@ class Encoder(nn.Module):
         self.norm_out, self.conv_out = Norm(width), CausalConv(width, 2 * LATENT_CHANNELS, 3)
 
     def forward(self, pixels: Tensor, state: VaeState) -> Tensor:
-        x = self.conv_in(Terms(pixels), state)
-        for layer in self.down_blocks:
+        halved, parts = len(self.down_blocks) // 4 + 1, []  # the layers up to the first halving
+        for frames in pixels.split(1 if state.kernels.encode_singly else len(pixels)):
+            x = self.conv_in(Terms(frames), state)
+            for layer in self.down_blocks[:halved]:
+                x = layer(x, state)
+            parts.append(x.total())
+        x = Terms(torch.cat(parts))
+        for layer in self.down_blocks[halved:]:
             x = layer(x, state)
         return self.conv_out(self.mid_block(x, state), state, self.norm_out).total()
 

@@ -33,10 +33,10 @@ def vae():
     return load_vae(find_model(CONFIG), CPU, torch.float32)
 
 
-@pytest.fixture(params=["plain", "late_bias", "winograd"])
+@pytest.fixture(params=[(), ("late_bias", "encode_singly"), ("winograd",)], ids=str)
 def kernels(request, monkeypatch):
     monkeypatch.setattr(vae_layout, "WINOGRAD_CHANNELS", 1)  # the tiny model's layers are narrow
-    return VaeKernels(late_bias=request.param == "late_bias", winograd=request.param == "winograd")
+    return VaeKernels(**dict.fromkeys(request.param, True))
 
 
 def streamed(function, pieces, kernels=PLAIN, tails=None):
