@@ -16,7 +16,7 @@ from worldreel.arguments import ImageLike, Shot, image_bytes, request_fields
 from worldreel.client_stream import ClientStream, Remote, as_exception
 from worldreel.engine.errors import GenerationError, InputError
 from worldreel.engine.files import whole_file
-from worldreel.engine.inputs.request import DEFAULT_FPS
+from worldreel.engine.inputs.timing import DEFAULT_FPS
 from worldreel.engine.inputs.walk import Walk
 from worldreel.engine.shapes import parse_size
 from worldreel.stream import Stream

@@ -8,11 +8,12 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from worldreel.commands.options import SERVING_ONLY, with_options
+from worldreel.commands.options import SERVING_ONLY, refuse, typed_flags, with_options
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.driver.local import LocalEngine
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.request import DEFAULT_FPS, MAX_SEED, default_size
+from worldreel.engine.inputs.request import MAX_SEED, default_size
+from worldreel.engine.inputs.timing import DEFAULT_FPS
 from worldreel.engine.shapes import parse_size
 from worldreel.server.video.live import make_encoder
 from worldreel.tools.bench.compare import compare as compare_receipts
@@ -37,7 +38,7 @@ def bench(
     compare: Annotated[tuple[Path, Path] | None, typer.Option(help="Compare two receipts, and run nothing.")] = None,
 ) -> None:
     """Time steady chunks, and write a receipt with the rows that it follows from."""
-    given = {name for name in context.params if getattr(context.get_parameter_source(name), "name", 0) == "COMMANDLINE"}
+    given = typed_flags(context)
     if compare is not None:
         refuse(given - {"compare"}, "does not go with --compare")
         print_comparison(*(read_receipt(path.expanduser()) for path in compare))
@@ -72,11 +73,6 @@ def bench(
     workload = {"size": rows[0]["size"], "seed": seed, "held_keys": held_keys, "format": format, "served": bool(url)}
     print_receipt(write_receipt(out, run, workload, rows))
     print(f"Wrote {out / RECEIPT_FILE} and {out / ROWS_FILE}")
-
-
-def refuse(names: set[str], reason: str) -> None:
-    if names:
-        raise InputError(reason, min(names))
 
 
 def show(value: Any) -> str:

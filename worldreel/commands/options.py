@@ -8,8 +8,19 @@ from typing import Any, Literal, get_args, get_origin
 import typer
 
 from worldreel.engine.config import Options
+from worldreel.engine.errors import InputError
 
 SERVING_ONLY = ("max_streams", "rank_address", "rank_secret")
+
+
+def typed_flags(context: typer.Context) -> set[str]:
+    """Those on the command line itself, and not from a variable or a default."""
+    return {name for name in context.params if getattr(context.get_parameter_source(name), "name", 0) == "COMMANDLINE"}
+
+
+def refuse(names: set[str], reason: str) -> None:
+    if names:
+        raise InputError(reason, min(names))
 
 
 def with_options(settings: type[Options], without: Collection[str] = ()) -> Callable[[Callable], Callable]:
