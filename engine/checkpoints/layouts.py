@@ -72,21 +72,27 @@ def named_part(label: str, place: Place) -> Part:
 
 def find_dit(place: Place) -> Part:
     repository = place.repository
-    if place.folder or place.file:
+    if place.file:
         return named_part("DiT", place)
     for model in PUBLISHED:
-        if model.file and repository.has(model.file):
-            return Part("DiT", repository, [model.file], {})
-    for folder in DIT_FOLDERS + UNDISTILLED_FOLDERS:
-        files = repository.weights_in(folder)
+        if model.file and repository.has(place.folder + model.file):
+            return Part("DiT", repository, [place.folder + model.file], {})
+    folders = (place.folder,) if place.folder else DIT_FOLDERS + UNDISTILLED_FOLDERS
+    for folder in folders:
+        files = repository.weights_in(folder) or pickles_in(repository, folder)
         if files or (folder and repository.has(folder + "config.json")):
             return Part("DiT", repository, files, repository.read_json(folder + "config.json"))
-    pickled = [file for suffix in ("pt", "pth", "ckpt", "gguf") for file in repository.matching(f"*.{suffix}")]
-    files = [file for file in pickled if file not in (ORIGINAL_VAE, ORIGINAL_UMT5)]
-    if len(files) != 1:
-        found = f"name one of {', '.join(files)}" if files else "looked in transformer/, transformers/ and at the top"
-        raise InputError(f"cannot find the DiT of {repository.name}: {found}")
-    return Part("DiT", repository, files, repository.read_json("config.json"))
+    looked = place.folder or "transformer/, transformers/ and at the top"
+    raise InputError(f"cannot find the DiT of {repository.name}: looked in {looked}")
+
+
+def pickles_in(repository: Folder, folder: str) -> list[str]:
+    """The one checkpoint in a folder without safetensors, if there is any."""
+    patterns = (f"{glob.escape(folder)}*.{suffix}" for suffix in ("pt", "pth", "ckpt", "gguf"))
+    files = [file for p in patterns for file in repository.matching(p) if file not in (ORIGINAL_VAE, ORIGINAL_UMT5)]
+    if len(files) > 1:
+        raise InputError(f"cannot find the DiT of {repository.name}: name one of {', '.join(files)}")
+    return files
 
 
 def dit_config_of(repository: Folder) -> dict[str, Any]:

@@ -210,6 +210,13 @@ def test_variants_beside_the_weights_and_missing_shards(tmp_path):
         find(folder)
 
 
+def test_a_parts_folder_may_hold_a_pickle(tmp_path):
+    (tmp_path / "transformer").mkdir()
+    torch.save(DIT, tmp_path / "transformer/last.ckpt")
+    for model in (tmp_path, tmp_path / "transformer"):
+        assert find(model, base_model=CHECKPOINT).fingerprint == find(CHECKPOINT).fingerprint
+
+
 def test_the_demos_card():
     demo, plain = find("demo"), find(CHECKPOINT)
     assert (demo.play_chunk_frames, demo.lens, demo.repaints) == (1, (500, 500, 48, 32), True)
