@@ -14,14 +14,16 @@ from worldreel.commands.options import SERVING_ONLY, with_options
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
+from worldreel.engine.ledger.planner import LARGE
 from worldreel.engine.ledger.report import TOTAL, predicted_report, run_report
 from worldreel.engine.ledger.store import FILE, REPORT_ROWS, Ledger
 from worldreel.engine.shapes import parse_size
+from worldreel.tools.forecast import forecast_report, print_forecast
 from worldreel.tools.sessions import print_chunks, print_left_out, print_sessions
 
 RUNNING_ONLY = ("attention", "eager", "max_size", "peak_tflops", "ledger_rows", "hang_timeout")
 VIEWS = {  # the options that each way of looking at the ledger uses
-    "predict": {"predict", "size", *EngineConfig.model_fields},
+    "predict": {"predict", "size", "gpu", *EngineConfig.model_fields},
     "sessions": {"sessions", "after"},
     "session": {"session", "after", "plot"},
     "run": {"run", "size", "plot"},
@@ -35,6 +37,7 @@ def ledger(
     context: typer.Context,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     predict: Annotated[bool, typer.Option("--predict", help="FLOPs and memory from shapes alone.")] = False,
+    gpu: Annotated[str | None, typer.Option(help="With --predict: does it fit this card, and how fast?")] = None,
     size: Annotated[str | None, typer.Option(help="WIDTHxHEIGHT to report on, or to predict for.")] = None,
     run: Annotated[str | None, typer.Option(help="A run's id. By default, the latest.")] = None,
     sessions: Annotated[bool, typer.Option("--sessions", help="List the latest streams and clips.")] = False,
@@ -46,6 +49,12 @@ def ledger(
     view = "predict" if predict else "sessions" if sessions else "run" if session is None else "session"
     refuse_unused(context, view)
     chosen = None if size is None else parse_size(size)
+    if gpu is not None:
+        # The demo runs anywhere, so the question is about the published model unless another is named.
+        model = LARGE if getattr(context.get_parameter_source("model"), "name", "") == "DEFAULT" else config.model
+        planned = config.model_copy(update={"model": model, "max_size": str(chosen or config.largest)})
+        report = forecast_report(planned, gpu)
+        return print_json(report) if as_json else print_forecast(report)
     if predict:
         report = predicted_report(find_model(config, weights=False), config, chosen or config.largest)
         return print_json(report) if as_json else print_report(report)
@@ -65,7 +74,7 @@ def refuse_unused(context: typer.Context, view: str) -> None:
         name for name in context.params if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
     }
     for name in sorted(given - {"data_dir", "as_json"} - VIEWS[view]):
-        if name in EngineConfig.model_fields:
+        if name in VIEWS["predict"] - {"size"}:
             raise InputError("goes with --predict; a stored run has its own", name)
         if view == "predict":
             raise InputError("needs a measured run, so it does not go with --predict", name)

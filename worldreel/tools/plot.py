@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from worldreel.engine.errors import InputError
 from worldreel.engine.files import whole_file
-from worldreel.engine.inputs.request import DEFAULT_FPS
+from worldreel.engine.inputs.timing import DEFAULT_FPS
 from worldreel.engine.ledger.report import preset_of, waits_of
 
 STAGE_COLOURS = {
