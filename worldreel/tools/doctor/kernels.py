@@ -27,7 +27,8 @@ from worldreel.tools.doctor import Finding
 
 QUERY_TILE = 128  # rows of q for one thread block, as the fused kernels usually have at head size 128
 TRITON_ADVICE = "Triton needs a C compiler and Python's headers. If both are there, reinstall torch and its Triton."
-FULL_SIZE = Size(832, 480)
+# A GPU kernel may go wrong only over a long window: at this size, 28,080 keys by default.
+GPU_SIZE, CPU_SIZE = Size(832, 480), Size(128, 80)
 
 
 def noise(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -97,7 +98,7 @@ def linear_case(kernels: Kernels, on: torch.device) -> float:
 def check_kernels(kernels: Kernels, spec: ModelSpec, device: torch.device) -> Iterator[Finding]:
     dim, reinstall = spec.dit.head_dim, "Reinstall torch, and on a GPU check that the driver is new enough for it."
     cuda = device.type == "cuda"
-    problem = Problem.steady(spec, spec.native_size or FULL_SIZE, 1, kernels.cache_dtype, device)
+    problem = Problem.steady(spec, GPU_SIZE if cuda else CPU_SIZE, 1, kernels.cache_dtype, device)
     case = partial(attention_error, kernels.attention, problem)
     advice = "Choose another with --attention, or reinstall it for this torch and CUDA." if cuda else reinstall
     yield judge(f"attention ({kernels.attention_name})", case, LIMITS[kernels.cache_dtype], advice)
