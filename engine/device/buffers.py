@@ -26,6 +26,8 @@ class Buffers:
         store = self._spill if name in self._home and len(self._home[name]) < count and not self.growing else self._home
         if name not in store or len(store[name]) < count:
             store.pop(name, None)  # first, so that the old and the new need not both fit
+            if self.growing:  # cut from a freed activation's memory, it would strand the rest of that for good
+                torch.cuda.empty_cache()
             store[name] = torch.empty(count, dtype=dtype, device=self.device)
         self._latest[name] = store[name][:count].view(*shape)
         return self._latest[name]
