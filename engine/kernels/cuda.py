@@ -8,6 +8,7 @@ from worldreel.engine.errors import InputError
 from worldreel.engine.kernels import Kernels, reference
 from worldreel.engine.kernels.attention import Candidates, attention_kernels
 from worldreel.engine.kernels.fp8 import FP8
+from worldreel.engine.ledger.memory import FP8_CAPABILITY
 
 
 def feed_forward(ffn: nn.Sequential, x: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def cuda_kernels(config: EngineConfig, capability: tuple[int, int], attention_na
     from worldreel.engine.kernels import triton_ops, vae_triton
 
     fast = config.precision == "fast"
-    fp8 = fast and capability >= (8, 9)
+    fp8 = fast and capability >= FP8_CAPABILITY
     return Kernels(
         attention_name=attention_name,
         attention=allowed_attention(config, capability)[attention_name](),
