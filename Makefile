@@ -18,8 +18,8 @@ test: lint pytest
 pytest: .venv/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: .venv/installed-dev
-	$(PYTEST) -m slow $(ARGS)
+test-slow: .venv/installed-dev .venv/tools
+	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" $(PYTEST) -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -36,5 +36,10 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) -e '.[dev]'
 	touch $@ .venv/installed
+
+# Apart, because they would hold back our own dependencies.
+.venv/tools: | $(BIN)/pip
+	$(PYTHON) -m venv --without-pip $@
+	$(BIN)/pip --python $@/bin/python install --quiet --no-compile schemathesis openapi-python-client || { rm -r $@; false; }
 
 -include rehearsal/rehearse.mk benchmarks/gpu-table.mk

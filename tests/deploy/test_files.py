@@ -115,5 +115,5 @@ def test_the_validator_rejects_a_broken_manifest(tool, tmp_path):
 
 def test_the_manual_lists_every_option():
     section = (ROOT / "docs/operations.md").read_text().partition("\n## Options")[2].partition("\n#")[0]
-    listed = re.findall(r"^\| `--([a-z0-9-]+)`", section, re.MULTILINE)
+    listed = re.findall(r"`--([a-z0-9-]+)`", "".join(re.findall(r"^\|[^|]*", section, re.MULTILINE)))
     assert {flag.replace("-", "_") for flag in listed} == set(ServerConfig.model_fields)
