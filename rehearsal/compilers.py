@@ -61,6 +61,7 @@ class Compilers:
     def _take_inductors_launches(self) -> None:
         """The program that Inductor writes is run as it is, with its own buffers, on fake tensors."""
         config.compile_threads, config.use_static_cuda_launcher = 1, False
+        torch._dynamo.config.error_on_recompile = True  # one graph must serve every block and size
         config.fx_graph_cache = False  # lowering is what is being checked
         config.benchmark_kernel = True  # which has each kernel state how many bytes it moves
 

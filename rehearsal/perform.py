@@ -30,6 +30,7 @@ from worldreel.engine.ranks.stream import StreamState
 from worldreel.engine.shapes import TEXT_ROWS, UMT5_XXL, Size
 
 LARGEST = EngineConfig().largest
+UNUSUAL = Size(1040, 368)  # no warm-up has it, so it runs without graphs, beside their memory
 
 
 @dataclass
@@ -39,8 +40,8 @@ class Performance:
     ready: Ready
     peak: int
     compiled: int
-    recompiled: int  # after the warm-up, while users would wait
     kernels: int
+    late: int  # of both, those that were built after the warm-up, while users would wait
     new_moves: list[Entry]  # a steady chunk whose camera moves are all new
     held_keys: list[Entry]  # and one that repeats them
 
@@ -81,7 +82,7 @@ def perform(case: Case, layers: int | None, folder: Path) -> Performance:
     compilers = Compilers(gpu)
     if not case.all_sizes:
         cuda.replace(photo_sizes, ASPECTS=[(4, 3)])
-    cuda.replace(startup, least=lambda group, device, value: value)
+    cuda.replace(startup, least=lambda group, device, value: value)  # a fake tensor cannot carry a number
     cuda.replace(Forward, __call__=gpu.remember(Forward.__call__, forward_key))
     cuda.replace(Vae, encode=gpu.remember(Vae.encode, vae_key), decode=gpu.remember(Vae.decode, vae_key))
 
@@ -94,5 +95,7 @@ def perform(case: Case, layers: int | None, folder: Path) -> Performance:
             runtime.close(0)
         start_stream(runtime, gpu, config.largest, spec.preset.first_steady_chunk)
         new_moves, held_keys = make_chunk(runtime, gpu, 0.5), make_chunk(runtime, gpu, 0.5)
-    recompiled = compilers.functions - compiled + len(compilers.kernels) - kernels
-    return Performance(config, spec, ready, gpu.peak, compiled, recompiled, kernels, new_moves, held_keys)
+        late = compilers.functions - compiled + len(compilers.kernels) - kernels
+        if case.all_sizes:
+            start_stream(runtime, gpu, UNUSUAL, 2)
+    return Performance(config, spec, ready, gpu.peak, compiled, kernels, late, new_moves, held_keys)

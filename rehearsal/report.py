@@ -50,7 +50,7 @@ def report(done: Performance, card: Card, by_kernel: bool) -> list[str]:
     print(f"{done.config.model} on {done.config.ranks} x {card.name}, {done.config.precision}, {done.ready.attention}")
     print(f"Lowered {done.compiled} functions, and built {done.kernels} kernels for sm_{major}{minor}")
     print_counts(done, card, by_kernel)
-    problems = [f"{done.recompiled} functions or kernels were compiled after the warm-up"] if done.recompiled else []
+    problems = [f"{done.late} functions or kernels were built after the warm-up"] if done.late else []
     return problems + check_plan(done, card)
 
 
