@@ -21,6 +21,7 @@ CASES = {
     "h100-fast": case("h100", 1, precision="fast", max_streams=1),
     "h100-fp8": case("h100", 1, precision="fast", fp8_attention=True, max_streams=1),
     "a100x4-fast": case("a100", 4, precision="fast", max_streams=1),
+    "4090-tiny": case("4090", 1, "1.3b", precision="fast", decoder="taew2_1.pth"),
     # The least memory that each model is meant to need.
     "5090x4-fast": case("5090", 4, precision="fast"),
     "l40sx2-fast": case("l40s", 2, precision="fast"),

@@ -14,6 +14,7 @@ from rehearsal.gpu import Gpu
 from rehearsal.tape import Entry
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.checkpoints.tiny_decoder import tiny_shapes
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.inputs import photo_sizes
 from worldreel.engine.inputs.camera import Rig, default_intrinsics
@@ -73,6 +74,9 @@ def start_stream(runtime: Runtime, gpu: Gpu, size: Size, chunks: int) -> None:
 
 def perform(case: Case, layers: int | None, folder: Path) -> Performance:
     config = EngineConfig(**case.options, data_dir=folder)
+    if config.decoder:
+        config = config.model_copy(update={"decoder": str(folder / config.decoder)})
+        torch.save({f"decoder.{name}": torch.zeros(shape) for name, shape in tiny_shapes().items()}, config.decoder)
     spec = find_model(config)
     spec = replace(spec, umt5=UMT5_XXL, dit=replace(spec.dit, layers=layers or spec.dit.layers))
     os.environ.update(RANK="0", LOCAL_RANK="0", LOCAL_WORLD_SIZE=str(config.ranks))

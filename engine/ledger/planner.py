@@ -18,6 +18,7 @@ from worldreel.engine.shapes import DIT_SHAPES, Size, VaeShape
 
 REAL_TIME_FPS = 16
 MOST_CARDS = 8  # in one machine
+BUSY_BYTES = 2_000_000_000  # more than NCCL and a desktop take
 # The published models, and the random ones that have their shapes.
 LARGE, SMALL = "robbyant/lingbot-world-v2-14b-causal-fast-diffusers", "robbyant/lingbot-world-v2-1.3b-causal-fast"
 STAND_INS = {LARGE: "random:14b", LARGE.removesuffix("-diffusers"): "random:14b", SMALL: "random:1.3b"}
@@ -170,4 +171,7 @@ def memory_line(config: EngineConfig, placement: Placement, free: int) -> str:
 
 def advice(spec: ModelSpec, config: EngineConfig, hardware: Hardware) -> str:
     """What the planner, `doctor` and a start that does not fit all say."""
-    return "\n".join(map(str, suggest(spec, config, hardware)))
+    lines = [str(suggestion) for suggestion in suggest(spec, config, hardware)]
+    if hardware.card and ":" not in config.device and (held := hardware.card.free_bytes - hardware.free) > BUSY_BYTES:
+        lines.insert(0, f"Something else holds about {held / 1e9:.0f} GB of a card: nvidia-smi says what.")
+    return "\n".join(lines)

@@ -106,6 +106,12 @@ def test_a_start_and_the_doctor_say_what_the_planner_says(gpu, options):
             place_on_card(config, spec, hardware)
 
 
+def test_a_start_on_a_busy_card_says_so():
+    config, busy = EngineConfig(model="random:14b"), planner.Hardware.of(CARDS["h100"])._replace(free=34 * 10**9)
+    with pytest.raises(InputError, match="Something else holds about 50 GB"):
+        place_on_card(config, planner.planned_model(config), busy)
+
+
 def test_a_card_of_unknown_speed_still_gets_a_command_that_fits():
     config = EngineConfig(model="random:14b")
     (first, *_) = planner.suggest(planner.planned_model(config), config, planner.Hardware((8, 6), 24 * 10**9, None))
