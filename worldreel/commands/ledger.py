@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from worldreel.commands.options import SERVING_ONLY, with_options
+from worldreel.commands.options import SERVING_ONLY, typed_flags, with_options
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
@@ -70,10 +70,7 @@ def ledger(
 
 
 def refuse_unused(context: typer.Context, view: str) -> None:
-    given = {
-        name for name in context.params if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
-    }
-    for name in sorted(given - {"data_dir", "as_json"} - VIEWS[view]):
+    for name in sorted(typed_flags(context) - {"data_dir", "as_json"} - VIEWS[view]):
         if name in VIEWS["predict"] - {"size"}:
             raise InputError("goes with --predict; a stored run has its own", name)
         if view == "predict":
