@@ -2,45 +2,49 @@
 
     python benchmarks/soak.py [--seconds 600] [--clients 50] [--ranks 2]
 
-It starts its own server on loopback with the tiny test model. Levels are compared at rest: once after a short
-warm-up with the same mix, and once at the end. The exit status is 1 if a criterion fails.
+It starts its own server on loopback with the quick test model. Nobody reads its log during the middle third.
+Levels are compared at rest: once after a short warm-up with the same mix, and once at the end.
+The exit status is 1 if a criterion fails.
 """
 
 import argparse
+import fcntl
 import hashlib
-import multiprocessing
 import os
 import random
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from http.client import HTTPConnection
-from multiprocessing.connection import Connection
+from contextlib import contextmanager
 from pathlib import Path
-from threading import Lock
+from threading import Lock, Timer
 from typing import Any
 
 import numpy as np
 import psutil
-from websockets.exceptions import ConnectionClosed
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.harness import Server, Viewer
+from benchmarks.health import health_delays
+from tests.harness import QUICK, Server, Viewer
 
 SIZE, FRAMES, SEEDS = "32x32", 33, 4
-OPTIONS = {"hang_timeout": 8, "client_timeout": 10, "resume_window": 5, "clip_ttl": 15, "ledger_rows": 100}
+KEPT_S = 15
+OPTIONS = {"hang_timeout": 8, "client_timeout": 10, "resume_window": 5, "ledger_rows": 100}
+OPTIONS |= {"clip_ttl": KEPT_S, "walk_ttl": KEPT_S}
 FAULT_EVERY_S, CLIP_LIMIT_S = 60, 400
+SLOTS, MIN_SERVED, LOG_PIPE_BYTES = 8, 0.9, 4096
 # What may be left over. The disk's share is for SQLite's two write-ahead logs, and threads are pooled on demand.
 ALLOWANCES = {"front end MB": 15, "ranks MB": 30, "threads": 4, "open files": 0, "disk MB": 8, "clip files": 0}
 
 
-class Ended(Exception):
-    """The server refused or ended a request, in one of the ways that it promises."""
+class QueueFull(Exception):
+    """The only refusal that is in order. A rank's fault must end neither a clip nor a stream."""
 
 
 class Clients:
@@ -68,8 +72,9 @@ class Clients:
             try:
                 action(dice)
                 self.count(action.__name__)
-            except Ended as ended:
-                self.count(str(ended))
+                self.count("served")
+            except QueueFull:
+                self.count("queue_full")
                 time.sleep(2)
             except Exception as error:
                 self.surprises.append(f"{action.__name__}: {error!r}"[:300])
@@ -78,7 +83,7 @@ class Clients:
     def post(self, seed: int, path: str = "/v1/videos", frames: int = FRAMES) -> Any:
         response = self.server.post_clip(path, size=SIZE, num_frames=frames, seed=seed)
         if response.status_code == 429:
-            raise Ended("queue_full")
+            raise QueueFull
         assert response.status_code == 200, response.text
         return response
 
@@ -125,7 +130,8 @@ class Clients:
         with self.server.stream(size=SIZE, format=dice.choice(["m4s", "jpeg"]), streaming_pacing={}) as viewer:
             for _ in range(dice.randint(1, 4)):
                 take(viewer, 1)
-                send_if_open(viewer, dice.choice("wasd"))
+                viewer.hold(dice.choice("wasd"))
+                viewer.send("session.playback", position_seconds=9999)
 
     def drop(self, dice: random.Random) -> None:
         with self.server.stream(size=SIZE, format="m4s", resumable=dice.random() < 0.5) as viewer:
@@ -137,32 +143,35 @@ def take(viewer: Viewer, count: int) -> list[bytes]:
     chunks: list[bytes] = []
     while len(chunks) < count:
         message = viewer.receive()
-        if message.get("code") in ("queue_full", "rank_failure"):
-            raise Ended(message["code"])
+        if message.get("code") == "queue_full":
+            raise QueueFull
         assert message["type"] not in ("error", "session.done"), message
         chunks += [message["data"]] if "data" in message else []
     return chunks
 
 
-def send_if_open(viewer: Viewer, key: str) -> None:
-    with suppress(ConnectionClosed):  # after a fault, whose message the next read finds
-        viewer.hold(key)
-        viewer.send("session.playback", position_seconds=9999)
+@contextmanager
+def logged_server(folder: Path, **options: Any) -> Iterator[tuple[Server, subprocess.Popen]]:
+    """A server whose log goes through a small pipe, and the process that reads it."""
+    os.mkfifo(pipe := folder / "pipe")
+    with open(pipe, "r+b", buffering=0) as source, open(folder / "data.log", "a") as log:
+        fcntl.fcntl(source, fcntl.F_SETPIPE_SZ, LOG_PIPE_BYTES)
+        with subprocess.Popen(["cat"], stdin=source, stdout=log) as reader:
+            try:
+                with Server(folder / "data", prefix=["sh", "-c", 'exec "$@" 2>"$0"', pipe], **options) as server:
+                    yield server, reader
+            finally:
+                reader.kill()
 
 
-def probe_health(address: str, pipe: Connection) -> None:
-    """In a process of its own, so that the clients' threads do not count as the server's delay."""
-    delays_ms = []
-    while not pipe.poll(0.1):
-        started = time.monotonic()
-        try:
-            with closing(HTTPConnection(address, timeout=10)) as connection:
-                connection.request("GET", "/health")
-                answered = connection.getresponse().status == 200
-        except OSError:
-            answered = False
-        delays_ms.append(1000 * (time.monotonic() - started) if answered else float("inf"))
-    pipe.send(delays_ms)
+def stop_reader(server: Server, reader: subprocess.Popen, seconds: float, backlog: list[int]) -> None:
+    """Notes how many bytes of the log came through at once when the reader went on."""
+    reader.send_signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    before = server.log_file.stat().st_size
+    reader.send_signal(signal.SIGCONT)
+    time.sleep(1)
+    backlog.append(server.log_file.stat().st_size - before)
 
 
 def load(clients: Clients, count: int, seconds: float, fault_every_s: float | None = None) -> int:
@@ -184,7 +193,7 @@ def levels(server: Server) -> dict[str, float]:
     """At rest, once parked streams and finished clips have had time to expire."""
     server.wait_ready()
     server.frames(size=SIZE)  # a group that has made no chunk yet is smaller
-    time.sleep(OPTIONS["clip_ttl"] + 7)
+    time.sleep(KEPT_S + 7)
     front_end = psutil.Process(server.process.pid)
     return {
         "front end MB": front_end.memory_info().rss / 1e6,
@@ -196,16 +205,15 @@ def levels(server: Server) -> dict[str, float]:
     }
 
 
-def soak(server: Server, count: int, seconds: float) -> list[tuple[bool, str]]:
+def soak(server: Server, reader: subprocess.Popen, count: int, seconds: float) -> list[tuple[bool, str]]:
     clients = Clients(server)
     load(clients, count, min(seconds / 6, 20))
     before = levels(server)
-    pipe, other_end = multiprocessing.Pipe()
-    address = server.url.removeprefix("http://")
-    multiprocessing.get_context("spawn").Process(target=probe_health, args=(address, other_end), daemon=True).start()
-    faults = load(clients, count, seconds, min(FAULT_EVERY_S, seconds / 3))
-    pipe.send("stop")
-    delays_ms, after = pipe.recv(), levels(server)
+    backlog: list[int] = []
+    Timer(seconds / 3, stop_reader, (server, reader, seconds / 3, backlog)).start()
+    with health_delays(server.url, every_s=0.1) as delays_ms:
+        faults = load(clients, count, seconds, min(FAULT_EVERY_S, seconds / 3))
+    after = levels(server)
 
     visits = ", ".join(f"{name}: {number}" for name, number in sorted(clients.counts.items()))
     print(visits, *clients.surprises[:20], f"load average: {os.getloadavg()[0]:.1f}", sep="\n")
@@ -215,7 +223,12 @@ def soak(server: Server, count: int, seconds: float) -> list[tuple[bool, str]]:
     varied = sum(len(hashes) > 1 for hashes in clients.results.values())
     p50, p99, worst = np.percentile(delays_ms, [50, 99, 100], method="higher")
     errors = server.log.count("unexpected failure") + server.metric("http_responses_total", status="500")
+    served, refused = clients.counts["served"], clients.counts["queue_full"]
+    lost = sum("rank_failure" in surprise for surprise in clients.surprises)
     return [
+        (served > MIN_SERVED * (served + refused), f"most visits are served: {served}, and {refused} told to retry"),
+        (not lost, f"no fault ends a stream or a clip: {lost} ended"),
+        (sum(backlog) > 2 * LOG_PIPE_BYTES, f"the log outgrew its pipe while unread, and came later: {sum(backlog)} B"),
         (0 < accepted == downloaded, f"no clip is lost: {downloaded} of {accepted} downloaded, {retries:g} retries"),
         (not varied, f"a seed always gives the same result: {varied} of {len(clients.results)} varied"),
         (0 < faults == restarts, f"one restart for each fault: {restarts:g} for {faults}"),
@@ -236,12 +249,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     options = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    room = {"max_streams": SLOTS, "max_queue": max(0, options.clients - SLOTS)}  # parked streams can still fill it
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(Path(folder) / "data", ranks=options.ranks, **OPTIONS) as server,
+        logged_server(Path(folder), model=QUICK, ranks=options.ranks, **room, **OPTIONS) as (server, reader),
     ):
         server.http.timeout = CLIP_LIMIT_S
-        criteria = soak(server, options.clients, options.seconds)
+        criteria = soak(server, reader, options.clients, options.seconds)
         if not all(passed for passed, _ in criteria):
             print(*[line for line in server.log.splitlines() if " INFO " not in line][-40:], sep="\n", file=sys.stderr)
     for passed, text in criteria:
