@@ -8,10 +8,8 @@ from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from worldreel.engine.driver.session import MadeChunk
 from worldreel.server import clock
 from worldreel.server.errors import Refusal
-from worldreel.server.video.live import Encoder, Payload
 from worldreel.server.web.incoming import incoming_of
 
 START_S = 10
@@ -104,10 +102,3 @@ class Connection:
 
 def close_code(refusal: Refusal) -> int:
     return {429: 1013, 500: 1011, 503: 1012}.get(refusal.status, 1008)
-
-
-async def encode(encoder: Encoder, chunk: MadeChunk) -> Payload:
-    started = time.monotonic()
-    payload = await asyncio.to_thread(encoder.encode, chunk.frames)
-    chunk.row.encode_ms = 1000 * (time.monotonic() - started)
-    return payload

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
-from worldreel.engine.inputs.action import action_move
 
 from worldreel.engine.driver.session import MadeChunk, Part, Session
 from worldreel.engine.errors import InputError, RankError
-from worldreel.engine.inputs.controls import Event
+from worldreel.engine.inputs.action import action_move
+from worldreel.engine.inputs.controls import MAX_PENDING_EVENTS, Event
 from worldreel.engine.inputs.prompt import Prompt
 from worldreel.server import clock
 from worldreel.server.config import ServerConfig
@@ -32,6 +32,7 @@ log = logging.getLogger("worldreel.live")
 MAX_UNSENT_CHUNKS = 2
 MAX_STEPS = 64
 SLOW_PROMPT_S = 1
+ROOM_S = 1
 
 
 class Manner(BaseModel):
@@ -55,13 +56,9 @@ class LiveStream:
         scheduler: Scheduler,
         metrics: Metrics,
         session: Session,
-        manner: Manner | Pacer,
+        manner: Manner,
         ahead: bool = False,
     ) -> None:
-        if isinstance(manner, Pacer):
-            admission.check_room()
-            session.id += config.id_suffix
-            manner = Manner(fps=manner.fps, by_clock=manner._timed)
         pacer = Pacer(manner.fps, (manner.by_clock or session.chunks is None) and not manner.lockstep, manner.pacing)
         self.config, self.admission, self.scheduler, self.metrics = config, admission, scheduler, metrics
         self.session, self.pacer, self.manner = session, pacer, manner
@@ -69,7 +66,7 @@ class LiveStream:
             admission.enter("stream", ahead),
             session,
             period_s=4 * session.chunk_frames / pacer.fps,
-            start_by=lambda: None if self.manner.lockstep else pacer.start_by(),
+            start_by=lambda: None if manner.lockstep else pacer.start_by(),
             on_fault=self._on_fault,
             on_part=self._on_part,
         )
@@ -127,6 +124,16 @@ class LiveStream:
         log.info("%s %s%s", self.session.id, outcome, f": {self.error}" if self.error else "")
         self._notify()
 
+    async def wait_for_room(self) -> None:
+        """After a pause, more events may come at once than a chunk takes. The next chunk soon makes room."""
+        if self.session.controls.waiting >= MAX_PENDING_EVENTS:
+            self.pacer.excuse(always=True)
+            self._notify()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ROOM_S):
+                    while self.session.controls.waiting >= MAX_PENDING_EVENTS:
+                        await self._changed.wait()
+
     def push(self, event: Event) -> None:
         if event.move is not None:
             self._check_camera()
@@ -177,11 +184,7 @@ class LiveStream:
                 piece.chunk.row.encode_ms = sum(each.encode_ms for each in (*piece.earlier, piece))
         return payload
 
-    async def next_chunk(self) -> MadeChunk | None:
-        return piece.chunk if (piece := await self.next_piece()) else None
-
-    def sent(self, piece: Piece | MadeChunk, size: int) -> None:
-        piece = self.outbox.unsent[0]
+    def sent(self, piece: Piece, size: int) -> None:
         if not piece.was_sent:
             self._unshown.add_events(piece.events, piece.encoded_s, self.session.clock())
             if piece.chunk is not None:
@@ -194,6 +197,11 @@ class LiveStream:
     @property
     def _whole(self) -> bool:
         return self.outbox.end_frame == self.session.request.frames
+
+    @property
+    def _needs_step(self) -> bool:
+        """A chunk that the walk has already was asked for before a restart."""
+        return self.manner.lockstep and self.session.made >= self.session.walk.chunks
 
     def _check_camera(self) -> None:
         if (run := self.scheduler.run) and not run.spec.dit.camera:
@@ -213,7 +221,7 @@ class LiveStream:
             async with limit:
                 while not self.session.finished:
                     await self._wait_for_viewer()
-                    if self.manner.lockstep:
+                    if self._needs_step:
                         self._take_step(*self._steps.popleft())
                     self._pack(await self._make_chunk())
             await self.seat.committed.wait()  # so that the ledger is whole when the viewer hears of the end
@@ -225,7 +233,7 @@ class LiveStream:
         session, pacer, started = self.session, self.pacer, clock.now()
         frames = session.frames_before(session.made + 1) - session.frames_before(session.made)
         while True:
-            unasked = self.manner.lockstep and not self._steps
+            unasked = self._needs_step and not self._steps
             if self.viewer is None or unasked or self.outbox.unsent_chunks >= MAX_UNSENT_CHUNKS:
                 await self._changed.wait()  # the resume window or the connection's deadlines bound this
                 pacer.excuse()
@@ -263,7 +271,7 @@ class LiveStream:
         self.pacer.excuse(always=True)
         if self._giving_up is not None:
             self._giving_up.cancel()
-        self._giving_up = asyncio.get_running_loop().call_later(600, self._give_up, error)
+        self._giving_up = asyncio.get_running_loop().call_later(self.config.fault_timeout, self._give_up, error)
         self._notify()
 
     def _give_up(self, error: Exception) -> None:
@@ -285,7 +293,7 @@ class LiveStream:
             if (slacks_s := [each.slack_s for each in pieces if each.slack_s is not None]) and not self.manner.lockstep:
                 row.deadline_slack_ms = 1000 * min(slacks_s)
                 self.metrics.missed_deadlines.inc(min(slacks_s) < 0)
-            if piece.sampled_s > self._fault_s:
+            if piece.sampled_s > self._fault_s and not row.recalled:
                 ready_s = max(each.decoded_s - (each.first_frame - row.first_frame) / fps for each in pieces)
                 self.pacer.making.add(ready_s - piece.sampled_s - (row.text_ms or 0) / 1000)
         self._notify()

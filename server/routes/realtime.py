@@ -51,17 +51,18 @@ class Viewer:
         self.told_at = 0.0
 
     async def serve(self) -> None:
-        code = 1000
+        code, hope = 1000, {}
         try:
-            resumed = await self.begin()
+            resume = await self.begin()
             for_good = True
             try:
-                await self.connection.run(self.listen(), self.play(resumed))
+                await self.connection.run(self.listen(), self.play(resume))
                 for_good = False  # its last chunks may yet be lost on the way
                 await self.say_done()
             except Gone:
                 for_good = False
             finally:
+                hope = {"resumable": True} if self.entry.outlives_server else {}
                 self.service.streams.viewer_left(self.entry, self.connection, for_good or self.stopped_s is not None)
         except Gone:
             pass
@@ -69,18 +70,21 @@ class Viewer:
             refusal = as_refusal(error)
             code = close_code(refusal)
             with suppress(Gone):
-                await self.connection.send(error_text(refusal, fatal=True))
+                await self.connection.send(error_text(refusal, fatal=True, **hope))
         await self.connection.close(code)
 
-    async def begin(self) -> bool:
-        """Start or resume a stream, and say which."""
+    async def begin(self) -> wire.Resume | None:
+        """Start or resume a stream. Nothing large of a start is kept."""
         incoming = self.connection.incoming
         with incoming.arrival():
             first = await incoming.parse(wire.read_first, await self.connection.receive_start())
-            self.entry = await (self.resume(first) if isinstance(first, wire.Resume) else self.start(first))
+            if isinstance(first, wire.Resume):
+                self.entry = await self.service.streams.resume(first.resume_token, self.connection, first.next_frame)
+            else:
+                self.entry = await self.start(first)
         self.stream = self.entry.stream
         self.drive = Drive(self.stream.session.chunk_frames)
-        return isinstance(first, wire.Resume)
+        return first if isinstance(first, wire.Resume) else None
 
     async def start(self, start: wire.Start) -> Entry:
         service, manner = self.service, start.manner()
@@ -88,14 +92,7 @@ class Viewer:
         files = {} if start.image_bytes is None else {"image_bytes": await self.upload(start.image_bytes)}
         request = await service.intake.request(start, files, next(iter(files), "image_reference"), endless=True)
         session = await asyncio.to_thread(Session, request)
-        parts = service.config, service.admission, service.scheduler, service.metrics
-        return service.streams.start(parts, session, manner, self.connection, start.replaces)
-
-    async def resume(self, resume: wire.Resume) -> Entry:
-        entry = self.service.streams.find(resume.resume_token)
-        next_frame = resume.next_frame(entry.stream)
-        self.service.streams.resume(entry, self.connection, next_frame, resume.keep_token)
-        return entry
+        return await service.streams.start(session, manner, self.connection, start.replaces)
 
     async def upload(self, size: int) -> bytes:
         with io.BytesIO() as image:
@@ -127,7 +124,10 @@ class Viewer:
                 return await self.interact(fields)
             case "session.step":
                 step = wire.Step.checked(fields)
-                stream.step(step.action(session.chunk_frames), await self.read(step.prompt, "prompt"))
+                action = step.action(session.chunk_frames)
+                stream.step(action, await self.read(step.prompt, "prompt"))
+                if action is not None:
+                    self.service.streams.steered(self.entry)
             case "session.ping":
                 return text("session.pong", clock_s=session.clock())
             case "session.playback":
@@ -152,27 +152,34 @@ class Viewer:
                 return error_text(conflict, fatal=False, event_id=event_id)
             received_s, move = session.clock(), interaction.move(session.chunk_frames, self.drive)
             prompt = await self.read(interaction.event.prompt, "event.prompt")
+            await self.stream.wait_for_room()
             self.stream.push(Event(event_id, received_s, move, prompt))
             interaction.steer(self.drive)
         except InputError as error:
             failure = Refusal(400, "interaction_failed", str(error), error.field)
             return error_text(failure, fatal=False, event_id=event_id)
         self.entry.remember(event_id)
+        if move is not None:
+            self.service.streams.steered(self.entry)
         warnings = {"warnings": prompt.warnings} if prompt and prompt.warnings else {}
         return text("session.interaction.queued", event_id=event_id, **warnings)
 
     async def read(self, words: str | None, field: str) -> Prompt | None:
         return None if words is None else await asyncio.to_thread(read_prompt, self.service.spec, words, field)
 
-    async def play(self, resumed: bool) -> None:
+    async def play(self, resume: wire.Resume | None) -> None:
         stream, manner = self.stream, self.stream.manner
         await self.wait_in_queue()
         encoder = await asyncio.to_thread(
             make_encoder, manner.format, *stream.session.request.size, manner.fps, first_frame=stream.outbox.next_frame
         )
-        await self.connection.send(start_text(stream, self.entry.token, resumed=resumed, codec=encoder.codec))
+        if resume is None or not resume.keep_token:
+            await self.service.streams.issue_token(self.entry)
+        started = start_text(stream, self.entry.token, resumed=resume is not None, codec=encoder.codec)
+        await self.connection.send(started)
         while piece := await self.next_piece():
-            payload = await stream.encode(encoder, piece)
+            # Frames that a viewer has seen must be ones that the next server can make again.
+            payload, _ = await asyncio.gather(stream.encode(encoder, piece), self.service.walks.written(stream.session))
             metadata = metadata_text(stream, piece, payload, self.binary_messages)
             self.binary_messages += 1
             await self.connection.send(metadata, payload.data)

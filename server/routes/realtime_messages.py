@@ -10,12 +10,13 @@ from worldreel.engine.errors import InputError
 from worldreel.engine.inputs import camera, controls
 from worldreel.engine.inputs.image import MAX_IMAGE_BYTES
 from worldreel.engine.inputs.keys import held_keys
+from worldreel.engine.shapes import video_frames
 from worldreel.server.intake.message import Integer, Message, Number
 from worldreel.server.intake.params import ExtraParams, VideoParams
 from worldreel.server.intake.unpack import parse_json
 from worldreel.server.live.drive import Drive
 from worldreel.server.live.pacing import PacingOptions
-from worldreel.server.live.stream import LiveStream, Manner
+from worldreel.server.live.stream import Manner
 from worldreel.server.web.incoming import LongText
 
 NOT_ECHOED = {"image_reference", "input_reference", "reference_url", "actions", "extra_params", "extra_body"}
@@ -92,17 +93,17 @@ class Resume(Message):
     received_frames: Integer | None = Field(None, ge=0)
     last_generation_chunk_index: Integer | None = Field(None, ge=-1)
 
-    def next_frame(self, stream: LiveStream) -> int:
-        last, outbox = self.last_generation_chunk_index, stream.outbox
+    def next_frame(self, chunk_frames: int, made_frames: int) -> int:
+        last = self.last_generation_chunk_index
         if last is None:
-            if (self.received_frames or 0) > outbox.end_frame:
-                raise InputError(f"only {outbox.end_frame} frames have been made", "received_frames")
+            if (self.received_frames or 0) > made_frames:
+                raise InputError(f"only {made_frames} frames have been made", "received_frames")
             return self.received_frames or 0
         if self.received_frames is not None:
             raise InputError("cannot be given together with last_generation_chunk_index", "received_frames")
-        if last >= outbox.end_index:
-            raise InputError(f"only {outbox.end_index} chunks have been made", "last_generation_chunk_index")
-        return stream.session.frames_before(last + 1)
+        if last >= 0 and video_frames(last * chunk_frames) >= made_frames:
+            raise InputError("is of a chunk that has not been made", "last_generation_chunk_index")
+        return min(video_frames((last + 1) * chunk_frames), made_frames)
 
 
 class Playback(Message):

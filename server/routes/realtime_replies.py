@@ -35,7 +35,7 @@ def start_text(stream: LiveStream, token: str, **fields: Any) -> str:
     resuming = {
         "resume_token": token,
         "resume_window_s": config.resume_window,
-        "restart_window_s": 0,
+        "restart_window_s": config.restart_window,
     }
     stride = (
         session.walk.strides.get(stream.outbox.next_index - 1)
@@ -53,6 +53,8 @@ def start_text(stream: LiveStream, token: str, **fields: Any) -> str:
         num_frames=request.frames,
         seed=request.seed,
         prompt=(stride or request).prompt.text,
+        prompts=request.report()["prompts"],
+        camera=request.camera,
         preset={
             "chunk_frames": preset.chunk_frames,
             "sink": preset.sink,

@@ -39,6 +39,8 @@ class Metrics:
         self.missed_deadlines = counter("missed_deadlines", "Live chunks made after their viewer ran out of frames.")
         self.first_frame = seconds("time_to_first_frame", "From a request's arrival to its first frames.", "kind")
         self.key_to_frame = seconds("key_to_frame", "From an event's arrival until its first frame is.", "until")
+        self._restores = counter("restores", "Clips and streams rebuilt from their walks.", "kind")
+        self._restoring = counter("restore_seconds", "The ranks' time in restores.")
         self._chunks = counter("chunks", "Chunks made.", "kind")
         self._frames = counter("frames", "Video frames made.")
         self._flops = counter("flops", "FLOPs over all ranks.", "stage", "count")
@@ -52,12 +54,18 @@ class Metrics:
         )
         for kind in KINDS:  # a counter that first appears at 1 has no visible increase
             self._chunks.labels(kind)
+            self._restores.labels(kind)
             for outcome in OUTCOMES:
                 self.requests.labels(kind, outcome)
 
     def observe_chunk(self, row: Row, kind: Kind) -> None:
         self._chunks.labels(kind).inc()
         self._frames.inc(row.frames)
+        if row.restore is not None:
+            self._restores.labels(kind).inc()
+            self._restoring.inc(row.restore["ms"] / 1000)
+        if row.recalled:  # only decoded, so it says nothing of what a chunk costs
+            return
         self._kv_length.set(row.kv_length)
         for count, parts in (("nominal", row.nominal), ("executed", row.executed)):
             for stage, flops in parts.items():
@@ -74,7 +82,7 @@ class Metrics:
     def observe_delivery(self, row: Row, kind: Kind) -> None:
         assert row.sent_s is not None and row.encode_ms is not None
         self._stages.labels("encode").observe(row.encode_ms / 1000)
-        if row.chunk == 0:
+        if row.delivery_interval_ms is None:
             self.first_frame.labels(kind).observe(row.sent_s)
-        if row.delivery_interval_ms is not None:
+        else:
             self._interval.observe(row.delivery_interval_ms / 1000)

@@ -15,19 +15,21 @@ import httpx
 import pytest
 import yaml
 
-from tests.harness import Server, wait_for
+from tests.harness import QUICK, Server, wait_for
 
 ROOT = Path(__file__).parents[2]
 PROMETHEUS = ROOT / "deploy/prometheus"
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/worldreel.json").read_text())
 RULES = yaml.safe_load((PROMETHEUS / "alerts.yml").read_text())["groups"][0]["rules"]
 KEY = "the-key"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def server(tool, tmp_path_factory):
     tool("prometheus")
-    with Server(tmp_path_factory.mktemp("monitored") / "data", wait=False, api_key=KEY, peak_tflops=0.1) as server:
+    folder = tmp_path_factory.mktemp("monitored") / "data"
+    with Server(folder, wait=False, model=QUICK, api_key=KEY, peak_tflops=0.1) as server:
         yield server
 
 

@@ -252,6 +252,7 @@ def test_a_flood_of_messages_ends_the_stream(plain):
         assert viewer.receive()["code"] == "rate_limited"
 
 
+@pytest.mark.slow
 def test_both_sockets_give_up_on_a_client_that_starts_nothing(plain):
     with plain.connect() as native, plain.connect("/v1/realtime_video/generate") as adapter:
         adapter.send(b"\x01")

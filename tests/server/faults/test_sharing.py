@@ -8,7 +8,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.harness import IMAGE, MODEL, Server, wait_for
+from tests.harness import IMAGE, QUICK, Server, wait_for
 from tests.server.faults.helpers import (
     NEVER_ENDS,
     SIZE,
@@ -32,7 +32,7 @@ CURSED = "castle"
 def shared(tmp_path_factory):
     """One word's embedding is NaN, so that good and bad requests can follow each other through a slot."""
     folder = tmp_path_factory.mktemp("sharing")
-    model = shutil.copytree(MODEL, folder / "model")
+    model = shutil.copytree(QUICK, folder / "model")
     words = [word for word, _ in json.loads((model / "tokenizer/tokenizer.json").read_text())["model"]["vocab"]]
     weights = load_file(model / "text_encoder/model.safetensors")
     for name in weights.keys() & {"shared.weight", "encoder.embed_tokens.weight"}:
@@ -75,6 +75,23 @@ def test_beyond_the_slots_is_a_queue_and_beyond_that_429(server):
     delete(server, running[1])
 
 
+def test_going_back_in_a_walk_takes_over_the_slot_ahead_of_the_queue(server):
+    options = {"size": SIZE, "lockstep": True}
+    with server.stream(resumable=True, **options) as old, server.stream(**options) as neighbour:
+        for keys in ("", "", "w"):
+            old.send("session.step", actions=[keys] * 3)
+            old.chunk()
+        neighbour.until("video.start")
+        waiting = [submit(server), submit(server)]  # which fill the queue
+        back = {"walk": old.start["session_id"], "at": 1, "replaces": old.start["resume_token"]}
+        with server.stream(image_reference=None, prompt=None, **back | options) as new:
+            assert new.receive()["type"] == "video.start" and ending(old)["code"] == "resumed_elsewhere"
+            new.send("session.step")
+            assert server.pixels.endswith(new.chunk()["data"])
+            assert [new.start[name] for name in ("first_chunk_index", "first_frame", "prompt")] == [1, 9, "a lake"]
+            assert [server.job(job)["status"] for job in waiting] == ["queued"] * 2
+
+
 def test_deleting_a_running_clip_stops_it_and_starts_the_next(server):
     doomed, other, waiting = submit(server, NEVER_ENDS), submit(server, NEVER_ENDS), submit(server)
     wait_running(server, doomed)
@@ -109,9 +126,10 @@ def test_nan_fails_the_request_with_a_reason_and_does_not_stay_in_the_slot(serve
     assert error["code"] == "generation_failed" and "NaN" in error["message"]
 
 
+@pytest.mark.slow
 def test_a_late_stream_goes_before_a_clip_and_the_clip_still_moves(server):
     # No CPU keeps up with this rate and size, so the stream's deadline has always passed.
-    with server.stream(size="128x96", fps=120, format="jpeg") as viewer:
+    with server.stream(size="256x192", fps=120, format="jpeg") as viewer:
         viewer.chunk()
         clip = submit(server, 9)
         while server.job(clip)["status"] != "completed":
@@ -123,6 +141,7 @@ def test_a_late_stream_goes_before_a_clip_and_the_clip_still_moves(server):
     assert server.metric("missed_deadlines_total") > 0
 
 
+@pytest.mark.slow
 def test_memory_returns_after_many_sessions_end_in_every_way(server):
     def end_in_every_way():
         with server.stream(size=SIZE, prompt=CURSED) as failed:

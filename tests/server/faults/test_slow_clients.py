@@ -1,14 +1,16 @@
 """Clients that pause, stall, vanish and come back."""
 
 import io
+import os
 import select
+import signal
 import time
 from contextlib import ExitStack, contextmanager
 
 import av
 import pytest
 
-from tests.harness import IMAGE_URL, Server, Viewer, wait_for
+from tests.harness import IMAGE_URL, QUICK, Server, Viewer, wait_for
 from tests.server.faults.helpers import (
     SIZE,
     chunks_made,
@@ -30,7 +32,7 @@ SCRIPT_FRAMES = 93
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clients") / "data"
-    with Server(folder, client_timeout=TIMEOUT_S, resume_window=TIMEOUT_S, clip_ttl=2) as server:
+    with Server(folder, model=QUICK, client_timeout=TIMEOUT_S, resume_window=TIMEOUT_S, clip_ttl=2) as server:
         server.pixels = pixels(server)
         yield server
 
@@ -45,10 +47,11 @@ def server(shared):
 
 
 @contextmanager
-def resumed(server, earlier, last):
+def resumed(server, earlier, last=None, **fields):
     with server.connect() as socket:
         viewer = Viewer(socket)
-        viewer.send("session.resume", resume_token=earlier.start["resume_token"], last_generation_chunk_index=last)
+        token = earlier.start["resume_token"]
+        viewer.send("session.resume", resume_token=token, last_generation_chunk_index=last, **fields)
         yield viewer
 
 
@@ -58,7 +61,7 @@ def step(viewer):
 
 
 def test_a_playhead_paces_the_stream_and_one_that_stands_still_expires(server):
-    with server.stream(size=SIZE, streaming_pacing={"max_lead_ms": 1500, "idle_timeout_s": TIMEOUT_S}) as viewer:
+    with server.stream(size=SIZE, streaming_pacing={"max_lead_ms": 1500, "idle_timeout_s": 2}) as viewer:
         viewer.chunk(), viewer.chunk()  # they end at 0.56 and 1.31 s, and the next would at 2.06
         viewer.send("session.playback", position_seconds=0.6)
         assert viewer.chunk()["pacing"]["lead_seconds"] == pytest.approx(33 / 16 - 0.6)
@@ -68,9 +71,9 @@ def test_a_playhead_paces_the_stream_and_one_that_stands_still_expires(server):
 
 
 def test_an_endless_stream_is_paced_by_the_clock(server):
-    with server.stream(size=SIZE, fps=8) as viewer:
+    with server.stream(size=SIZE) as viewer:
         rows = [viewer.chunk()["ledger"] for _ in range(4)]
-    # Flat out, the fourth chunk would be made 4 s before it is due. A slow machine only makes it later.
+    # Flat out, the fourth chunk would be made 2 s before it is due. A slow machine only makes it later.
     assert max(row["deadline_slack_ms"] for row in rows[1:]) < 1500
 
 
@@ -84,6 +87,7 @@ def test_a_reader_that_stops_pauses_its_stream_and_then_loses_it(server):
         assert chunks_made(server, session_id) < 12  # what the sockets hold, and two more
 
 
+@pytest.mark.slow
 def test_stalled_senders_are_all_let_go(server):
     upload = b"POST /v1/videos HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: 9999\r\n\r\n{"
     health = b"GET /health HTTP/1.1\r\nHost: x\r\n"
@@ -104,6 +108,7 @@ def test_stalled_senders_are_all_let_go(server):
         assert read_to_end(trickler).startswith(b"HTTP/1.1 408")
 
 
+@pytest.mark.slow
 def test_a_finished_clip_expires_with_its_file(server):
     job_id = submit(server)
     wait_for(lambda: server.http.get(f"/v1/videos/{job_id}").status_code == 404)
@@ -136,6 +141,50 @@ def test_a_resumed_stream_equals_an_unbroken_one(server):
                 assert later.chunks()[0]["data"] == chunks[7]["data"]
                 viewer = later
     assert outcomes[0] is None and outcomes[-1] == "resume_failed"
+
+
+def test_a_kept_token_survives_a_lost_answer_and_resumes_inside_a_chunk(server):
+    with server.stream(size=SIZE, num_frames=21, resumable=True, delivery="latent_frame", lockstep=True) as first:
+        first.send("session.step")
+        pieces = [first.chunk(), first.chunk()]
+        cut(first)
+    with resumed(server, first, keep_token=True, received_frames=5) as unlucky:
+        unlucky.until("video.start")
+        cut(unlucky)
+    with resumed(server, first, keep_token=True, received_frames=22) as mistaken:
+        assert ending(mistaken)["param"] == "received_frames"
+    with resumed(server, first, keep_token=True, received_frames=5) as third:
+        third.send("session.step")
+        pieces += third.chunks()
+    assert (third.start["first_frame"], third.start["resume_token"]) == (5, first.start["resume_token"])
+    assert third.pixels(pieces).tobytes() == server.pixels
+    with server.stream(size=SIZE, num_frames=1, replaces=first.start["resume_token"]) as last:
+        last.chunks()
+    with resumed(server, first) as late:
+        assert ending(late)["code"] == "resume_failed"
+
+
+@pytest.mark.slow
+def test_a_pause_of_the_machine_runs_out_no_timeout_and_no_allowance(server):
+    pids, pause_s = [server.process.pid, *server.rank_pids()], 2 * TIMEOUT_S
+    with (
+        server.stream(size=SIZE, streaming_pacing={"max_lead_ms": 1, "idle_timeout_s": TIMEOUT_S}) as watcher,
+        server.stream(size=SIZE) as steerer,
+    ):
+        watcher.chunk(), steerer.chunk()
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            for number in range(200 * pause_s):  # more than a burst, and more than may wait for a chunk
+                steerer.hold("", str(number))
+            time.sleep(pause_s)
+        finally:
+            for pid in pids:
+                os.kill(pid, signal.SIGCONT)
+        watcher.send("session.playback", position_seconds=9999)
+        while str(number) not in steerer.chunk()["started_event_ids"]:
+            pass
+        watcher.chunk()
 
 
 def test_a_resume_takes_over_from_a_connection_that_seems_alive(server):
