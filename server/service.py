@@ -9,16 +9,13 @@ from collections.abc import Callable
 from starlette.requests import HTTPConnection
 
 from worldreel.engine.checkpoints.spec import ModelSpec
-from worldreel.engine.driver.session import Session
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.request import Request
 from worldreel.engine.ledger.store import Ledger
 from worldreel.server.clips.jobs import Clips
 from worldreel.server.config import ServerConfig
 from worldreel.server.intake.arrivals import Intake
-from worldreel.server.live.pacing import Pacer
 from worldreel.server.live.registry import Registry
-from worldreel.server.live.stream import LiveStream
 from worldreel.server.memory import release_memory
 from worldreel.server.schedule.admission import Admission
 from worldreel.server.schedule.metrics import Metrics
@@ -47,7 +44,7 @@ class Service:
         self.scheduler: Scheduler = Scheduler(config, spec, self.ledger, self.admission, self.metrics)
         self.walks = Walks(config, spec)
         self.clips = Clips(config, spec, self.admission, self.scheduler, self.metrics, self.walks)
-        self.streams = Registry(config.resume_window, self.admission)
+        self.streams = Registry(config, spec, self.admission, self.scheduler, self.metrics, self.walks)
         self.budget = Budget(config.request_memory_mb * 10**6, self._running_requests)
         self.intake = Intake(config, spec, self.walks, self.budget)
         self.tickets = Tickets(config.id_suffix)
@@ -55,12 +52,10 @@ class Service:
     def _running_requests(self) -> list[Request]:
         return [seat.session.request for seat in self.scheduler.turns.seats]
 
-    def live_stream(self, session: Session, pacer: Pacer, resumable: bool) -> LiveStream:
-        return LiveStream(self.config, self.admission, self.scheduler, self.metrics, session, pacer, resumable)
-
     def start(self) -> list[asyncio.Task]:
         """These tasks end only by failing, and the server must then end too."""
         self.clips.recover()
+        self.streams.recover()
         duties = self.scheduler.supervise(), self.clips.expire(), self.walks.expire(self.clips.jobs), release_memory()
         self._tasks = [asyncio.create_task(duty) for duty in duties]
         return self._tasks

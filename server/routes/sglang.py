@@ -17,9 +17,10 @@ from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.inputs.request import Request
 from worldreel.server import clock
 from worldreel.server.errors import Refusal, as_refusal
-from worldreel.server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code, encode
-from worldreel.server.live.pacing import Pacer
-from worldreel.server.live.stream import LiveStream
+from worldreel.server.live.connection import MAX_CONTROL_LENGTH, Connection, Gone, close_code
+from worldreel.server.live.outbox import Piece
+from worldreel.server.live.registry import Entry
+from worldreel.server.live.stream import LiveStream, Manner
 from worldreel.server.routes import sglang_messages as wire
 from worldreel.server.service import Service, service_of
 
@@ -48,8 +49,8 @@ class Adapter:
     async def serve(self) -> None:
         code = 1000
         try:
-            await self.begin()
-            entry = self.service.streams.add(self.stream, self.connection)
+            entry = await self.begin()
+            self.stream = entry.stream
             try:
                 await self.connection.run(self.listen(), self.play())
             finally:
@@ -63,7 +64,7 @@ class Adapter:
                 await self.connection.send(wire.error_message(refusal))
         await self.connection.close(code)
 
-    async def begin(self) -> None:
+    async def begin(self) -> Entry:
         """A bad `init` may be followed by another, until the deadline for starting."""
         started_at, problem = clock.now(), None
         parse_init = partial(wire.parse_init, spec=self.service.spec)
@@ -79,7 +80,7 @@ class Adapter:
                     problem = as_refusal(InputError(error.reason, wire.THEIR_NAMES.get(error.field or "", error.field)))
                     await self.connection.send(wire.error_message(problem))
 
-    async def start(self, init: wire.Init) -> None:
+    async def start(self, init: wire.Init) -> Entry:
         service = self.service
         service.admission.check_room()
         files = {"first_frame": init.first_frame} if isinstance(init.first_frame, bytes) else {}
@@ -88,8 +89,8 @@ class Adapter:
             request = replace(request, frames=init.num_frames)
         session = await asyncio.to_thread(Session, request)
         self.batches = wire.Batches(init, request.size)
-        pacer = Pacer(init.fps, by_clock=init.realtime_output_pacing or request.frames is None, options=None)
-        self.stream = service.live_stream(session, pacer, resumable=False)
+        manner = Manner(fps=init.fps, by_clock=init.realtime_output_pacing)
+        return await service.streams.start(session, manner, self.connection)
 
     async def listen(self) -> None:
         while True:
@@ -138,7 +139,7 @@ class Adapter:
 
     async def play(self) -> None:
         stream = self.stream
-        while chunk := await stream.next_chunk():
+        while (piece := await stream.next_piece()) and (chunk := piece.chunk):
             if self.early_prompt is not None:
                 stream.session.controls.push(self.early_prompt)
                 self.early_prompt = None
@@ -147,19 +148,19 @@ class Adapter:
                     self.applied = event
             if self.received and (self.applied is None or self.applied.received_s < self.received.received_s):
                 stream.hurry()  # it came while this chunk was being made
-            await self.send(chunk)
+            await self.send(piece, chunk)
         if stream.error is not None:
             raise stream.error
 
-    async def send(self, chunk: MadeChunk) -> None:
+    async def send(self, piece: Piece, chunk: MadeChunk) -> None:
         session, row, waited_s = self.stream.session, chunk.row, self.stream.waited_s
         names = {"request_id": f"{session.id}_{row.chunk}", "chunk_index": row.chunk}
         event = {} if self.applied is None else {"event_id": int(self.applied.id)}
-        payload = await encode(self.batches, chunk)
+        payload = await self.stream.encode(self.batches, piece)
         messages, batches = self.batches.messages(payload, names | event)
         started_s = session.clock()
         await self.connection.send(*messages)
-        self.stream.sent(chunk, len(payload.data))
+        self.stream.sent(piece, len(payload.data))
         stats = {
             "session_id": session.id,
             "event_id": event.get("event_id"),
