@@ -7,7 +7,6 @@ import re
 import secrets
 import time
 from contextlib import closing
-from contextvars import ContextVar
 from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
@@ -20,9 +19,9 @@ from worldreel.server.errors import Refusal, as_refusal
 from worldreel.server.schedule.metrics import Metrics
 from worldreel.server.web.budget import Budget
 from worldreel.server.web.incoming import Incoming
+from worldreel.server.web.logs import request_id
 
 log = logging.getLogger("worldreel.server")
-request_id: ContextVar[str] = ContextVar("request_id", default="-")
 
 TICKET_S, MAX_TICKETS = 30, 10_000
 SIGNED_S = 900  # a video element asks again whenever it seeks

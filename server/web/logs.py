@@ -8,8 +8,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 
-from worldreel.server.web.gate import request_id
+request_id: ContextVar[str] = ContextVar("request_id", default="-")
 
 MAX_UNREAD_BYTES = 4 * 2**20
 FLUSH_S = 1
