@@ -16,6 +16,8 @@ from worldreel.server.intake.params import VideoParams
 from worldreel.server.routes.realtime_messages import Start
 from worldreel.server.routes.sglang_messages import Init
 
+pytestmark = pytest.mark.slow
+
 CASES = 250
 # No URL here names a host, and this server fetches from none.
 VALUES = [
