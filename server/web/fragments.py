@@ -3,11 +3,14 @@
 uvicorn would hold each message until it is whole, unseen by the budget, and then copy it four times on the event loop.
 """
 
+import asyncio
 from functools import cached_property
 from typing import Any
 
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Frame, Opcode
+
+from worldreel.server.web.incoming import MIN_UPLOAD_BYTES_PER_S
 
 # The bits of a frame's first two bytes, from section 5.2 of RFC 6455.
 FINAL, CONTROL, MASKED, LENGTH = 0x80, 0x08, 0x80, 0x7F
@@ -21,7 +24,8 @@ class Fragmenter:
         self._partial_header = b""
         self._head, self._mask, self._left = 0, b"", 0  # of the frame under way; no mask if it passes unchanged
 
-    def feed(self, data: bytes) -> bytes:
+    def feed(self, data: bytes, hollow: bool = False) -> bytes:
+        """If `hollow`, messages lose their content, which saves copying what nobody will read."""
         rest, output = memoryview(self._partial_header + data), bytearray()
         while rest and (self._left or len(rest) >= _header_size(rest)):
             if not self._left:
@@ -30,6 +34,7 @@ class Fragmenter:
             payload, rest = rest[: self._left], rest[self._left :]
             self._left -= len(payload)
             if self._mask:
+                payload = payload[:0] if hollow else payload
                 output += bytes([self._head & ~FINAL if self._left else self._head, MASKED | LENGTH])
                 output += len(payload).to_bytes(8) + self._mask
                 turn = len(payload) % 4
@@ -53,6 +58,7 @@ def _header_size(data: memoryview) -> int:
 
 
 class PiecewiseWebSocket(WebSocketsSansIOProtocol):
+    close_timer: asyncio.TimerHandle | None
     _unfinished = False
 
     @cached_property
@@ -60,7 +66,12 @@ class PiecewiseWebSocket(WebSocketsSansIOProtocol):
         return Fragmenter(self.config.ws_max_size)
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(self._fragmenter.feed(data) if self.handshake_initiated else data)
+        if self.close_timer is not None and self._unfinished:  # a refused client reads why only after it has sent all
+            self.close_timer.cancel()
+            extended = self.close_timer.when() + len(data) / MIN_UPLOAD_BYTES_PER_S
+            deadline = min(extended, self.loop.time() + self.close_timeout)
+            self.close_timer = self.loop.call_at(deadline, self.transport.close)
+        super().data_received(self._fragmenter.feed(data, self.close_sent) if self.handshake_initiated else data)
 
     def handle_cont(self, event: Frame) -> None:
         self._unfinished = not event.fin

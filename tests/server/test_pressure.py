@@ -60,7 +60,7 @@ def tight(tmp_path_factory):
 def impatient(tmp_path_factory):
     """Its ranks never come, and are not needed to accept a request."""
     folder = tmp_path_factory.mktemp("impatient")
-    options = {"rank_address": "127.0.0.1:0", "rank_secret": "s" * 16}
+    options = {"rank_address": "127.0.0.1:0", "rank_secret": "s" * 16, "request_memory_mb": 17}
     with Server(folder, wait=False, model=QUICK, client_timeout=TIMEOUT_S, **options) as server:
         yield server
 
@@ -148,15 +148,18 @@ def test_idle_connections_make_way_and_busy_ones_never_take_the_last_descriptors
 
 
 @pytest.mark.slow
-def test_a_slow_start_message_has_as_long_as_it_keeps_moving(impatient):
-    """It outlasts the 10 s for starting, and the wait for a pong, which cannot pass it."""
-    frame, step = Frame(Opcode.TEXT, start_text(4 * MB).encode()).serialize(mask=True), 3 * MB // 8 // 10
+@pytest.mark.parametrize(("size", "reply"), [(4 * MB, "session.queued"), (13 * MB, "error")])
+def test_a_slow_start_message_has_as_long_as_it_keeps_moving(impatient, size, reply):
+    """It outlasts the waits for a start, a pong and, if it is refused on its way, the end of the connection."""
+    frame = Frame(Opcode.TEXT, start_text(size).encode()).serialize(mask=True)
+    hurried, step = len(frame) - 4 * MB, 3 * MB // 8 // 10
     with impatient.connect(ping_interval=None) as socket:
         with socket.protocol_mutex:  # as any client does while it sends
-            for at in range(0, len(frame), step):
-                socket.socket.sendall(frame[at : at + step])
+            socket.socket.sendall(frame[:hurried])
+            for at in range(hurried, len(frame), step):  # 3 Mbit/s
                 time.sleep(0.1)
-        assert Viewer(socket).receive()["type"] == "session.queued"
+                socket.socket.sendall(frame[at : at + step])
+        assert Viewer(socket).receive()["type"] == reply
 
 
 def test_a_message_that_stalls_or_is_not_utf8_is_refused_in_words(impatient):
