@@ -18,8 +18,7 @@ from worldreel.server import clock
 from worldreel.server.config import ServerConfig
 from worldreel.server.errors import Refusal, as_refusal
 from worldreel.server.live.connection import Connection
-from worldreel.server.live.latency import Unshown
-from worldreel.server.live.outbox import Outbox, Piece
+from worldreel.server.live.outbox import Outbox, Piece, Unshown
 from worldreel.server.live.pacing import Pacer, PacingOptions
 from worldreel.server.schedule.admission import Admission
 from worldreel.server.schedule.metrics import Metrics

@@ -20,7 +20,6 @@ from worldreel.server.live.outbox import Piece
 from worldreel.server.live.registry import Entry
 from worldreel.server.live.stream import LiveStream
 from worldreel.server.routes import realtime_messages as wire
-from worldreel.server.routes.realtime_replies import error_text, metadata_text, start_text, text
 from worldreel.server.service import Service, service_of
 from worldreel.server.video.live import make_encoder
 from worldreel.server.web.incoming import LongText
@@ -70,7 +69,7 @@ class Viewer:
             refusal = as_refusal(error)
             code = close_code(refusal)
             with suppress(Gone):
-                await self.connection.send(error_text(refusal, fatal=True, **hope))
+                await self.connection.send(wire.error_text(refusal, fatal=True, **hope))
         await self.connection.close(code)
 
     async def begin(self) -> wire.Resume | None:
@@ -102,7 +101,7 @@ class Viewer:
                     expected = f"binary messages of {MIN_PIECE_BYTES} bytes or more"
                     raise InputError(f"the last {left} bytes of the image must follow, in {expected}", "image_bytes")
                 image.write(piece)
-                await self.connection.send(text("session.upload", received_bytes=image.tell()))
+                await self.connection.send(wire.text("session.upload", received_bytes=image.tell()))
             return image.getvalue()
 
     async def listen(self) -> None:
@@ -113,7 +112,7 @@ class Viewer:
                     raise Refusal(413, "too_large", f"a control message may have {MAX_CONTROL_LENGTH} characters")
                 reply = await self.handle(*wire.parse(message))
             except (InputError, Refusal) as error:
-                reply = error_text(as_refusal(error), fatal=False)
+                reply = wire.error_text(as_refusal(error), fatal=False)
             if reply is not None:
                 await self.connection.send(reply)
 
@@ -129,7 +128,7 @@ class Viewer:
                 if action is not None:
                     self.service.streams.steered(self.entry)
             case "session.ping":
-                return text("session.pong", clock_s=session.clock())
+                return wire.text("session.pong", clock_s=session.clock())
             case "session.playback":
                 playback = wire.Playback.checked(fields)
                 stream.played(playback.position_seconds, playback.margin_seconds)
@@ -149,7 +148,7 @@ class Viewer:
             interaction = wire.InteractionMessage.checked(fields).interaction
             if event_id in seen:
                 conflict = Refusal(409, "event_id_conflict", "event_id: was already used in this stream", "event_id")
-                return error_text(conflict, fatal=False, event_id=event_id)
+                return wire.error_text(conflict, fatal=False, event_id=event_id)
             received_s, move = session.clock(), interaction.move(session.chunk_frames, self.drive)
             prompt = await self.read(interaction.event.prompt, "event.prompt")
             await self.stream.wait_for_room()
@@ -157,12 +156,12 @@ class Viewer:
             interaction.steer(self.drive)
         except InputError as error:
             failure = Refusal(400, "interaction_failed", str(error), error.field)
-            return error_text(failure, fatal=False, event_id=event_id)
+            return wire.error_text(failure, fatal=False, event_id=event_id)
         self.entry.remember(event_id)
         if move is not None:
             self.service.streams.steered(self.entry)
         warnings = {"warnings": prompt.warnings} if prompt and prompt.warnings else {}
-        return text("session.interaction.queued", event_id=event_id, **warnings)
+        return wire.text("session.interaction.queued", event_id=event_id, **warnings)
 
     async def read(self, words: str | None, field: str) -> Prompt | None:
         return None if words is None else await asyncio.to_thread(read_prompt, self.service.spec, words, field)
@@ -175,12 +174,12 @@ class Viewer:
         )
         if resume is None or not resume.keep_token:
             await self.service.streams.issue_token(self.entry)
-        started = start_text(stream, self.entry.token, resumed=resume is not None, codec=encoder.codec)
+        started = wire.start_text(stream, self.entry.token, resumed=resume is not None, codec=encoder.codec)
         await self.connection.send(started)
         while piece := await self.next_piece():
             # Frames that a viewer has seen must be ones that the next server can make again.
             payload, _ = await asyncio.gather(stream.encode(encoder, piece), self.service.walks.written(stream.session))
-            metadata = metadata_text(stream, piece, payload, self.binary_messages)
+            metadata = wire.metadata_text(stream, piece, payload, self.binary_messages)
             self.binary_messages += 1
             await self.connection.send(metadata, payload.data)
             if stream.viewer is self.connection:
@@ -212,11 +211,11 @@ class Viewer:
         """Say why nothing comes: when that changes, and now and then."""
         if fields != self.told or clock.now() - self.told_at > reminder_s:
             self.told, self.told_at = fields, clock.now()
-            await self.connection.send(text(kind, **fields))
+            await self.connection.send(wire.text(kind, **fields))
 
     async def say_done(self) -> None:
         latency_s = None if self.stopped_s is None else self.stream.session.clock() - self.stopped_s
-        done = text(
+        done = wire.text(
             "session.done", chunks=self.binary_messages, stopped=latency_s is not None, stop_latency_s=latency_s
         )
         await self.connection.send(done)

@@ -1,26 +1,41 @@
-"""What clients send on /v1/realtime/video."""
+"""The messages of /v1/realtime/video: first what clients send, then what the server does."""
 
+import json
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
-from worldreel.engine.inputs.action import read_action
 
+from worldreel.engine.driver.session import MadeChunk
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs import camera, controls
+from worldreel.engine.inputs.action import read_action
 from worldreel.engine.inputs.image import MAX_IMAGE_BYTES
 from worldreel.engine.inputs.keys import held_keys
+from worldreel.engine.ledger.report import STAGES
+from worldreel.engine.ledger.rows import early_facts
 from worldreel.engine.shapes import video_frames
+from worldreel.server.errors import Refusal
 from worldreel.server.intake.message import Integer, Message, Number
 from worldreel.server.intake.params import ExtraParams, VideoParams
 from worldreel.server.intake.unpack import parse_json
 from worldreel.server.live.drive import Drive
+from worldreel.server.live.outbox import Piece
 from worldreel.server.live.pacing import PacingOptions
-from worldreel.server.live.stream import Manner
+from worldreel.server.live.stream import LiveStream, Manner
+from worldreel.server.video.live import Payload
+from worldreel.server.web.gate import request_id
 from worldreel.server.web.incoming import LongText
 
 NOT_ECHOED = {"image_reference", "input_reference", "reference_url", "actions", "extra_params", "extra_body"}
+NOT_ECHOED |= {"trajectory", "poses", "streaming_pacing", "replaces"}
 MAX_ECHOED_CHARACTERS = 100_000
+EXTENSIONS = [
+    *("ledger", "streaming_pacing", "resume", "endless", "keys", "prompt", "jpeg", "raw", "queue"),
+    *("latent_frames", "just_in_time", "drive", "upload", "waiting", "walk", "lockstep", "poses"),
+]
+ROW_FIELDS = ("first_frame", "frames", "kv_length", "steady", "precision", "decoder", "deadline_slack_ms", "decoded_s")
 
 Coordinate = Annotated[Number, Field(ge=-10_000, le=10_000)]
 Amount = Annotated[Number, Field(ge=-4, le=4)]
@@ -74,7 +89,7 @@ class Start(VideoParams):
             pacing = PacingOptions.checked({"max_lead_ms": 1000 * self.streaming_buffer_seconds})
         if self.lockstep and pacing is not None and pacing.enabled:
             raise InputError("cannot be given together with pacing", "lockstep")
-        names = (self.model_fields_set & Start.model_fields.keys()) - NOT_ECHOED - {"streaming_pacing", "replaces"}
+        names = (self.model_fields_set & Start.model_fields.keys()) - NOT_ECHOED
         echoed = self.model_dump(include=names)
         return Manner(
             fps=self.fps,
@@ -193,3 +208,103 @@ class Interaction(Message):
 
 class InteractionMessage(Message):
     interaction: Interaction
+
+
+def text(kind: str, /, **fields: Any) -> str:
+    return json.dumps({"type": kind, "request_id": request_id.get(), **fields})
+
+
+def error_text(refusal: Refusal, fatal: bool, **fields: Any) -> str:
+    body = refusal.body()
+    return text("error", message=body["message"], code=refusal.code, param=body["param"], fatal=fatal, **fields)
+
+
+def start_text(stream: LiveStream, token: str, **fields: Any) -> str:
+    session, manner, config = stream.session, stream.manner, stream.config
+    request, preset = session.request, session.request.preset
+    resuming = {
+        "resume_token": token,
+        "resume_window_s": config.resume_window,
+        "restart_window_s": config.restart_window,
+    }
+    stride = (
+        session.walk.strides.get(stream.outbox.next_index - 1)
+        if stream.outbox.next_index > request.shown_from
+        else None
+    )
+    return text(
+        "video.start",
+        session_id=session.id,
+        format=manner.format,
+        config=manner.echoed,
+        width=request.size.width,
+        height=request.size.height,
+        fps=manner.fps,
+        num_frames=request.frames,
+        seed=request.seed,
+        prompt=(stride or request).prompt.text,
+        prompts=request.report()["prompts"],
+        camera=request.camera,
+        preset={
+            "chunk_frames": preset.chunk_frames,
+            "sink": preset.sink,
+            "window": preset.window,
+            "flow_shift": preset.shift,
+            "num_inference_steps": preset.steps,
+        },
+        kv_window=preset.window * request.size.tokens,
+        extensions=EXTENSIONS,
+        warnings=request.warnings,
+        first_chunk_index=stream.outbox.next_index,
+        first_frame=stream.outbox.next_frame,
+        **fields,
+        **(resuming if manner.resumable else {}),
+    )
+
+
+def metadata_text(stream: LiveStream, piece: Piece, payload: Payload, transport_index: int) -> str:
+    return text(
+        "video.chunk_metadata",
+        kind="media",
+        transport_chunk_index=transport_index,
+        generation_chunk_index=piece.index,
+        first_frame=piece.first_frame,
+        num_frames=len(piece.frames),
+        byte_length=len(payload.data),
+        poses=[pose.tolist() for pose in piece.poses],
+        events=piece.events,
+        ends_chunk=piece.chunk is not None,
+        **({} if payload.lengths is None else {"payload_lengths": payload.lengths}),
+        **(_of_chunk(stream, piece, piece.chunk) if piece.chunk else {}),
+        **(_pacing(stream, piece.chunk, len(payload.data)) if piece.chunk and stream.pacer.options else {}),
+    )
+
+
+def _of_chunk(stream: LiveStream, piece: Piece, chunk: MadeChunk) -> dict[str, Any]:
+    row, run = chunk.row, stream.scheduler.run
+    assert run is not None
+    ledger = {name: getattr(row, name) for name in (*ROW_FIELDS, *STAGES, "events")}
+    return {
+        "started_event_ids": [event.id for event, _ in chunk.sample.started],
+        "active_event_ids": chunk.sample.active,
+        "completed_event_ids": list(filter(None, chunk.sample.completed)),  # a step has no id
+        "ledger": ledger | early_facts(row, run, chunk.earlier_cache_write_ms),
+        "previous_mfu": (piece.previous_row and piece.previous_row.mfu) or None,
+    }
+
+
+def _pacing(stream: LiveStream, chunk: MadeChunk, size: int) -> dict[str, Any]:
+    pacer = stream.pacer
+    moves = [(event, frame) for event, frame in chunk.sample.started if event.move]
+    replaced = [
+        event for (event, frame), (later, then) in pairwise(moves) if frame == then and event.move != later.move
+    ]
+    return {
+        "output_chunk_index": chunk.row.chunk,
+        "pacing": {
+            "lead_seconds": pacer.made_s - pacer.playhead_s,
+            "wait_seconds": stream.waited_s,
+            "retained_bytes": pacer.retained_bytes + size,
+        },
+        "coalesced_event_ids": [event.id for event in replaced],
+    }
