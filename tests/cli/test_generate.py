@@ -1,6 +1,8 @@
 """`worldreel generate` and `worldreel ledger`, on real ranks."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from tests.harness import GOLDEN, MODEL, WORLDREEL
+from tests.harness import GOLDEN, MODEL, QUICK, WORLDREEL, wait_for
 from tests.in_process import Case, levels
 from worldreel.cli import app
 from worldreel.engine.errors import InputError
@@ -21,9 +23,9 @@ def worldreel(*args, command=WORLDREEL, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_the_golden_path_from_image_prompt_poses_and_seed(ranks, tmp_path):
-    case, out = Case("path"), tmp_path / "x.npy"
+def test_the_golden_path_from_image_prompt_poses_and_seed(tmp_path):
+    """On two ranks. The engine's golden test has one, and the server's has four."""
+    case, out, ranks = Case("path"), tmp_path / "x.npy", 2
     worldreel(
         *("generate", "--model", MODEL, "--ranks", ranks, "--device", "cpu", "--data-dir", tmp_path, "--out", out),
         *("--image", GOLDEN / "image.png", "--prompt", case.settings["prompts"][0], "--trajectory", GOLDEN / "path"),
@@ -49,6 +51,38 @@ def test_the_demo_needs_no_input_and_no_web_framework(tmp_path):
         assert (video.streams.video[0].average_rate, len(list(video.decode(video=0)))) == (24, 17)
 
 
+def test_ctrl_c_keeps_the_frames_made_and_their_walk_goes_on(tmp_path):
+    engine = ["generate", "--model", QUICK, "--device", "cpu", "--data-dir", tmp_path]
+    shot = ["--image", GOLDEN / "image.png", "--prompt", "a lake", "--size", "32x32", "--actions", "wl*9000"]
+    command = [*WORLDREEL, *engine, *shot, "--out", "cut.npy", "--save-walk", "cut.walk"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        try:
+            wait_for(lambda: any(file.stat().st_size > 10 * 32 * 32 * 3 for file in tmp_path.glob(".*.npy.part")))
+        finally:
+            os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        said = process.stderr.read()
+    kept = np.load(tmp_path / "cut.npy")
+    assert process.returncode == 130 and f"The first {len(kept)} of 35997 frames are kept" in said
+    assert len(kept) >= 21 and not list(tmp_path.glob(".*"))
+
+    more = (
+        "--walk",
+        tmp_path / "cut.walk",
+        "--at",
+        2,
+        "--actions",
+        "w*1.5s",
+        "--speed",
+        0.5,
+        "--prompt-at",
+        "0.5s:night",
+    )
+    result = CliRunner().invoke(app, list(map(str, [*engine, *more, "--out", tmp_path / "more.npy"])))
+    longer = np.load(tmp_path / "more.npy")
+    assert len(longer) == 45 and "'night' from frame 33" in result.stdout
+    np.testing.assert_array_equal(longer[:21], kept[:21])
+
+
 def test_the_prediction_is_the_reference_ledger_and_needs_no_torch():
     without = "import sys; sys.modules.update(torch=None, av=None, fastapi=None); import worldreel.__main__"
     flags = ["--predict", "--model", "random:14b", "--ranks", "4", "--size", "832x480", "--json"]
@@ -67,7 +101,13 @@ def test_the_prediction_is_the_reference_ledger_and_needs_no_torch():
         ("--sink 17", "window"),
         ("--size 833x480", "size"),
         ("--actions w,x", "actions"),
-        ("--out x.gif", "out"),
+        ("--out x.avi", "out"),
+        ("--fps 24", "fps"),
+        ("--prompt-at night", "prompts"),
+        ("--walk missing.walk", "walk"),
+        ("--trajectory missing", "trajectory"),
+        ("--batch shots.jsonl --seed 1", "seed"),
+        ("--url http://127.0.0.1:1", "data_dir"),
         ("--image missing.png", "image"),
         ("--model ./missing", "model"),
         ("--precision half", "precision"),
