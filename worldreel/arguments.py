@@ -102,10 +102,6 @@ def to_request(
     return make_request(spec, largest, prompt=prompt, image=picture, preset=preset, endless=endless, fps=fps, **given)
 
 
-def to_fields(prompt: str | None, shot: Shot) -> tuple[dict[str, Any], dict[str, bytes]]:
-    return request_fields(prompt, shot), {}
-
-
 def request_fields(prompt: str | None, shot: Shot) -> dict[str, Any]:
     """For a server. `walk` is left as it was given, for the client to upload."""
     given = _given(shot)

@@ -26,6 +26,9 @@ class Frames(np.ndarray):
     def save(self, path: str | PathLike, fps: int | None = None) -> None:
         save_video(path, [self], self.fps if fps is None else fps)
 
+    def __array_finalize__(self, source: Any) -> None:
+        self.fps = getattr(source, "fps", DEFAULT_FPS)  # a part of a video plays at the same rate
+
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """What is computed from frames is a plain array, or a plain number."""
         return np.asarray(array)[()]

@@ -16,13 +16,15 @@ def is_path(value: Any) -> bool:
 def read_path(value: Any, lens: Any, field: str, sources: Sources) -> Trajectory:
     """`value` and `lens` are each an uploaded file's bytes, or a field."""
     lens_file = lens if isinstance(lens, bytes) else None
-    if lens_file is not None and (is_path(value) or not isinstance(value, bytes | str)):
+    if lens_file is not None and not isinstance(value, bytes | str):
         raise InputError(f"as a file, it goes with a file in {field}; send [fx, fy, cx, cy]", "intrinsics")
     if is_path(lens):
         raise InputError("must be [fx, fy, cx, cy], or a file (with curl, put @ before its path)", "intrinsics")
     try:
         if is_path(value):
-            path = load_trajectory(sources.path(value, field), lambda file: _guard(sources, str(file), field))
+            path = load_trajectory(
+                sources.path(value, field), lens_file, lambda file: _guard(sources, str(file), field)
+            )
         elif isinstance(value, bytes | str):
             path = read_trajectory(value if isinstance(value, bytes) else _contents(value), lens_file)
         else:

@@ -7,8 +7,6 @@ from worldreel.server.video import h264
 from worldreel.server.video.frames import CORES
 from worldreel.server.video.writer import FfmpegWriter
 
-PARTIAL_SUFFIX = ".mp4.part"  # only a killed process leaves such a file behind
-
 
 class Mp4Writer(FfmpegWriter):
     """H.264, with the index at the front."""

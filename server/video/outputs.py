@@ -2,7 +2,7 @@
 
 import logging
 import re
-import shutil
+import tempfile
 from pathlib import Path
 
 import av
@@ -74,7 +74,6 @@ class NpyWriter(VideoWriter):
 
     def _finish(self) -> None:
         self._write_header()  # numpy leaves room in it for the first axis to grow
-        super()._finish()
 
     def _write_header(self) -> None:
         header = {"descr": "|u1", "fortran_order": False, "shape": (self.frames, *self._size[::-1], 3)}
@@ -86,7 +85,8 @@ class PngWriter(VideoWriter):
     """A file for each frame. They wait in a hidden folder, and get their names together at the end."""
 
     def _begin(self) -> None:
-        self._partial.mkdir()
+        folder = tempfile.TemporaryDirectory(".part", ".", self._path.parent)
+        self._partial = Path(self._unfinished.enter_context(folder))
 
     def _add(self, frame: np.ndarray) -> None:
         Image.fromarray(frame).save(self._partial / str(self.frames), "PNG", compress_level=3)
@@ -94,12 +94,8 @@ class PngWriter(VideoWriter):
     def _finish(self) -> None:
         for index in range(self.frames):
             (self._partial / str(index)).replace(numbered(self._path, index))
-        self._partial.rmdir()
         if (stale := numbered(self._path, self.frames)).exists():
             log.warning("%s and any after it are left from an earlier, longer video", stale)
-
-    def _drop(self) -> None:
-        shutil.rmtree(self._partial)
 
 
 WRITERS: dict[str, type[VideoWriter]] = {

@@ -1,31 +1,24 @@
 """What every video file shares: it takes frames as they come, and appears whole or not at all."""
 
-import errno
-import os
-import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 import av
 import numpy as np
 
+from worldreel.engine.files import whole_file
 from worldreel.server.video.frames import check_frames
-
-PARTIAL_SUFFIX = ".part"  # only a killed process leaves such a file behind
 
 
 class VideoWriter:
-    """Any failure removes the unfinished file and leaves `path` as it was. A format fills in the last four methods."""
+    """Any failure removes the unfinished file and leaves `path` as it was. A format fills in the last three methods."""
 
     def __init__(self, path: Path, width: int, height: int, fps: int) -> None:
         self.frames = 0
-        self._path = Path(os.path.realpath(path))  # write through a link, not over it
-        if self._path.exists() and not self._path.is_file():
-            raise OSError(errno.EINVAL, "Not a regular file", str(path))
-        self._partial = self._path.with_name(f".{secrets.token_hex(8)}{self._path.suffix}{PARTIAL_SUFFIX}")
-        self._size, self._fps, self._closed = (width, height), fps, False
+        self._path, self._size, self._fps = path, (width, height), fps
+        self._unfinished, self._closed = ExitStack(), False
         with self._abort_on_failure():
             self._begin()
 
@@ -47,14 +40,15 @@ class VideoWriter:
             if not self.frames:
                 raise ValueError("a video needs at least one frame")
             self._finish()
+            self._unfinished.close()
         self._closed = True
 
     def abort(self) -> None:
         """Drop the unfinished file. Does nothing once the writer is closed."""
         if not self._closed:
             self._closed = True
-            with suppress(av.FFmpegError, OSError):
-                self._drop()
+            with suppress(av.FFmpegError, OSError), self._unfinished:
+                raise InterruptedError  # which tells `whole_file` not to keep it
 
     def __enter__(self) -> Self:
         return self
@@ -77,18 +71,13 @@ class VideoWriter:
             raise
 
     def _begin(self) -> None:
-        self._partial.touch(exist_ok=False)  # a bad folder shows now, not after the first chunk is generated
+        self._partial = self._unfinished.enter_context(whole_file(self._path))
 
     def _add(self, frame: np.ndarray) -> None:
         raise NotImplementedError
 
     def _finish(self) -> None:
-        with self._partial.open("rb+") as file:
-            os.fsync(file.fileno())  # or a power cut could leave the name without the contents
-        self._partial.replace(self._path)
-
-    def _drop(self) -> None:
-        self._partial.unlink()
+        raise NotImplementedError
 
 
 class FfmpegWriter(VideoWriter):
@@ -97,7 +86,6 @@ class FfmpegWriter(VideoWriter):
     container_format: str
     container_options: tuple[tuple[str, str], ...] = ()
     codec: str
-    _container: av.container.OutputContainer | None = None
 
     def _configure(self, context: av.VideoCodecContext) -> None:
         raise NotImplementedError
@@ -108,6 +96,9 @@ class FfmpegWriter(VideoWriter):
     def _begin(self) -> None:
         super()._begin()
         self._container = av.open(str(self._partial), "w", self.container_format, dict(self.container_options))
+        self._unfinished.callback(self._container.close)
+        # After a failure the file goes first, so that closing an MP4 does not rewrite it to move its index.
+        self._unfinished.push(lambda kind, *_: self._partial.unlink() if kind else None)
         stream = self._container.add_stream(self.codec, rate=self._fps)
         assert isinstance(stream, av.VideoStream)
         self._stream = stream
@@ -117,20 +108,7 @@ class FfmpegWriter(VideoWriter):
     def _add(self, frame: np.ndarray) -> None:
         converted = self._convert(frame)
         converted.pts = self.frames
-        self._encode(converted)
-
-    def _encode(self, frame: av.VideoFrame | None) -> None:
-        assert self._container is not None
-        self._container.mux(self._stream.encode(frame))
+        self._container.mux(self._stream.encode(converted))
 
     def _finish(self) -> None:
-        self._encode(None)
-        self._stream.container.close()
-        super()._finish()
-
-    def _drop(self) -> None:
-        try:
-            super()._drop()  # first, so that closing an MP4 does not rewrite the file to move its index
-        finally:
-            if self._container is not None:
-                self._container.close()
+        self._container.mux(self._stream.encode(None))

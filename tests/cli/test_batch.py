@@ -22,7 +22,12 @@ from worldreel.engine.inputs.trajectory import load_trajectory
 SHOT = {"prompt": "a lake", "input_reference": "inputs/image.png", "size": "32x32"}
 LINES = [
     {"out": "orbit.mp4", "actions": "d+j*0.75s", "speed": 0.5, "seed": 5, "prompts": {"0.5s": "night"}},
-    {"trajectory": "inputs/colmap-text", "num_frames": 9, "fit": "pad"},
+    {
+        "poses": "inputs/colmap-text/images.txt",
+        "intrinsics": "inputs/colmap-text/cameras.txt",
+        "num_frames": 9,
+        "fit": "pad",
+    },
     {"out": "still.gif", "seconds": 0.25, "fov": 60},
     {"num_frames": 1},
 ]
@@ -70,6 +75,7 @@ def test_each_video_has_its_record_and_a_line_in_the_manifest(made):
         assert video.streams.video[0].frames == record["num_frames"] == 13
     path = load_trajectory(made / "clips/orbit.json")
     assert len(path.poses) == 13 and np.linalg.norm(path.poses[4, :3, 3]) == pytest.approx(0.025, abs=1e-6)
+    assert json.loads((made / "clips/00002.json").read_text())["camera"].startswith("COLMAP (text)")
     assert json.loads((made / "clips/still.json").read_text())["intrinsics"][0] == pytest.approx(16 * 3**0.5)
 
 

@@ -3,6 +3,7 @@
 import io
 import math
 import zipfile
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,12 +24,16 @@ from worldreel.engine.inputs.trajectory.checks import (
 )
 
 NPZ_PREFIX = b"PK"
-PARTS = ("poses", "intrinsics", "size", "fov", "times")  # as `make_trajectory` takes them
+PARTS = ("poses", "intrinsics", "size", "fov", "times")  # of our own form, in an archive or in JSON
+
+
+def from_parts(parts: Mapping[str, Any]) -> Trajectory:
+    return make_trajectory(**{name: parts[name] for name in PARTS if name in parts})
 
 
 def as_npz(path: Trajectory) -> bytes:
     parts: dict[str, Any] = {name: value for name in PARTS if (value := getattr(path, name)) is not None}
-    parts["poses"] = path.poses[:, :3]
+    parts |= {"poses": path.poses[:, :3], "source": np.frombuffer(path.source.encode(), np.uint8)}
     if path.size and path.intrinsics is not None:
         parts["intrinsics"] = path.intrinsics * np.tile(np.divide(path.size, INTRINSICS_SIZE), 2)
     np.savez(file := io.BytesIO(), **parts)
@@ -42,9 +47,9 @@ def read_npz(data: bytes, lens: bytes | None) -> Trajectory:
     if "poses" not in arrays:
         expected = "it holds neither `poses` nor ViPE's `data` and `inds`; save one array with numpy.save"
         raise InputError(f"this is an archive (.npz or torch.save), and {expected}", "poses")
-    if lens is not None:
-        arrays["intrinsics"] = read_npy(lens, "intrinsics")
-    return make_trajectory(*(arrays.get(name) for name in PARTS))  # type: ignore[arg-type]
+    source = arrays.get("source", np.empty(0)).tobytes()[:200].decode(errors="replace")
+    path = replace(from_parts(arrays), source=source)
+    return path if lens is None else path.with_lens(read_npy(lens, "intrinsics"))
 
 
 def _vipe(poses: np.ndarray, frames: np.ndarray, lens_file: bytes | None) -> Trajectory:
@@ -70,7 +75,7 @@ def _members(data: bytes, field: str) -> dict[str, np.ndarray]:
     found = {}
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            for name in (*PARTS, "data", "inds"):
+            for name in (*PARTS, "source", "data", "inds"):
                 member = archive.NameToInfo.get(f"{name}.npy")
                 # The other methods unpack a whole block, however little is asked for.
                 if member and member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

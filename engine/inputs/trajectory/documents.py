@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.trajectory.arrays import PARTS
+from worldreel.engine.inputs.trajectory.arrays import from_parts
 from worldreel.engine.inputs.trajectory.checks import (
     Trajectory,
     by_name,
@@ -41,7 +41,7 @@ def from_document(document: Any, picture_size: PictureSize | None = None) -> Tra
     if "camera_path" in document:
         return _camera_path(document)
     if "poses" in document:
-        return make_trajectory(*(document.get(name) for name in PARTS))  # type: ignore[arg-type]
+        return from_parts(document)
     if "frames" in document:
         return _transforms(document, picture_size)
     expected = "`frames` (transforms.json), `camera_path` (nerfstudio's viewer) or `poses`"

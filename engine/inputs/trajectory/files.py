@@ -28,8 +28,13 @@ _PLACES = [
 ]
 
 
-def load_trajectory(path: Path, guard: Callable[[Path], object] = lambda _: None) -> Trajectory:
-    """Read a file, or the one that a folder holds. `guard` sees each file before it is opened, and may refuse it."""
+def load_trajectory(
+    path: Path, lens: bytes | None = None, guard: Callable[[Path], object] = lambda _: None
+) -> Trajectory:
+    """Read a file, or the one that a folder holds. `lens` is a file's contents, in place of the one beside it.
+
+    `guard` sees each file before it is opened, and may refuse it.
+    """
 
     def opened(file: Path) -> BinaryIO:
         guard(file)
@@ -44,8 +49,8 @@ def load_trajectory(path: Path, guard: Callable[[Path], object] = lambda _: None
         return None
 
     try:
-        poses, lens = _poses_file(path), None
-        if lens_file := _lens_file(poses):
+        poses = _poses_file(path)
+        if lens is None and (lens_file := _lens_file(poses)):
             with opened(lens_file) as file:
                 lens = file.read(MAX_CAMERA_BYTES + 1)
         with opened(poses) as file:

@@ -42,8 +42,8 @@ def test_every_format_gives_the_same_path_and_says_what_it_is(saved):
     names = {"nerfstudio": "transforms.json", "Blender": "transforms.json", "npy": ""}
     for kind, file in saved.items():
         path = load_trajectory(file)
-        assert names.get(kind, kind.split()[0]) in path.source
         for form in (path, read_trajectory(as_npz(path))):
+            assert names.get(kind, kind.split()[0]) in form.source
             np.testing.assert_allclose(form.per_frame(16), POSES, atol=1e-6, err_msg=kind)
             assert form.intrinsics is None if kind == "TUM" else np.allclose(form.intrinsics, LENS), kind
 

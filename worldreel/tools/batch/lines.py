@@ -53,8 +53,7 @@ class Line:
         if unknown := params.unknown():
             raise InputError("is not a field of the HTTP API", unknown[0])
         if params.seed is None and params.walk is None:  # a random one would differ after a kill
-            digest = hashlib.sha256(json.dumps(self.fields, sort_keys=True).encode()).digest()
-            params.seed = int.from_bytes(digest[:4])
+            params.seed = int(_hash(self.fields)[:8], 16)
         return params
 
     @cached_property
@@ -66,21 +65,21 @@ class Line:
             is_data = name.lower().startswith("data:")
             files[IMAGE] = decode_data_url(name, field) if is_data else self._read(name, field, MAX_IMAGE_BYTES)
             setattr(params, field, None)
-        for holder, field in ((params, "trajectory"), (params, "poses"), (params.extra, "action_path")):
-            if is_path(name := getattr(holder, field)) and "trajectory" not in files:
-                files["trajectory"] = as_npz(load_trajectory(self._path(name, field)))
-                setattr(holder, field, None)
         for field, limit in (("intrinsics", MAX_CAMERA_BYTES), ("walk", MAX_WALK_BYTES)):
             if is_path(name := getattr(params, field)):
                 files[field] = self._read(name, field, limit)
                 setattr(params, field, None)
+        for holder, field in ((params, "trajectory"), (params, "poses"), (params.extra, "action_path")):
+            if is_path(name := getattr(holder, field)) and "trajectory" not in files:
+                files["trajectory"] = as_npz(load_trajectory(self._path(name, field), files.pop("intrinsics", None)))
+                setattr(holder, field, None)
         return params, files
 
-    def digest(self) -> str:
-        """Of all that the line asks for, its files' contents included."""
+    def digest(self, maker: str) -> str:
+        """Of all that its video depends on, its files' contents included."""
         params, files = self.request
         parts = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-        return json.dumps([self.out, params.model_dump(exclude_defaults=True), parts], sort_keys=True)
+        return _hash([maker, self.out, params.model_dump(exclude_defaults=True), parts])[:32]
 
     def _path(self, name: str, field: str) -> Path:
         if not name.isprintable() or name.startswith(("http://", "https://")):
@@ -93,6 +92,10 @@ class Line:
                 return file.read(limit + 1)  # enough to be refused
         except OSError as error:
             raise InputError(f"cannot read {name}: {error.strerror}", field) from error
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def read_lines(file: IO[bytes], folder: Path) -> Iterator[Line]:

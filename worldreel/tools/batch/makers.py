@@ -4,7 +4,6 @@ import io
 import json
 import time
 from pathlib import Path
-from typing import Any
 
 import httpx
 import numpy as np
@@ -33,6 +32,7 @@ from worldreel.tools.batch.lines import IMAGE, Line
 from worldreel.tools.batch.run import Record
 from worldreel.video import save_mp4
 
+TOLD = ("seed", "warnings", "camera", "intrinsics")  # what only the model's side knows
 AWAY = (502, 503, 504)  # a server that is stopping, or a router with no replica
 
 
@@ -54,9 +54,9 @@ class LocalMaker:
         with open_writer(video, request.size, line.params.fps) as writer:
             for chunk in self._engine.stream(Session(request)):
                 writer.write(chunk.frames)
-        facts = {"seed": request.seed, "prompt": request.prompt.text, "warnings": list(request.warnings)}
+        told = request.report() | {"seed": request.seed, "prompt": request.prompt.text, "warnings": request.warnings}
         shot = request.course, writer.frames, request.preset.chunk_frames, request.walk
-        return facts | _camera(line, request.size, list(request.origin.intrinsics), *shot)
+        return _record(line, told, request.size, *shot)
 
     def close(self) -> None:
         self._engine.close()
@@ -98,10 +98,9 @@ class ServerMaker(Client):
         form = {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields.items()}
         reply = self._post_patiently(form, files)
         save_mp4(video, reply.content)
-        seed, lens, warnings = (json.loads(reply.headers[f"X-{name}"]) for name in ("Seed", "Intrinsics", "Warnings"))
-        prompt = params.prompt or (walk.prompt.text if walk else course.prompts[0].prompt)
-        camera = _camera(line, parse_size(reply.headers["X-Size"]), lens, course, frames, chunk_frames, walk)
-        return {"seed": seed, "prompt": prompt, "warnings": warnings} | camera
+        told = {name: json.loads(reply.headers[f"X-{name}"]) for name in TOLD}
+        told["prompt"] = params.prompt or (walk.prompt.text if walk else course.prompts[0].prompt)
+        return _record(line, told, parse_size(reply.headers["X-Size"]), course, frames, chunk_frames, walk)
 
     def _shot(self, line: Line) -> tuple[Course, int, int, Walk | None]:
         params, files = line.request
@@ -155,20 +154,19 @@ def _walk(files: dict[str, bytes]) -> Walk | None:
     return read_walk(io.BytesIO(files["walk"])) if "walk" in files else None
 
 
-def _camera(
-    line: Line, size: Size, lens: list[float], course: Course, frames: int, chunk_frames: int, walk: Walk | None
-) -> dict[str, Any]:
-    """The rest of a clip's record, in the form that `trajectory` reads."""
+def _record(
+    line: Line, told: Record, size: Size, course: Course, frames: int, chunk_frames: int, walk: Walk | None
+) -> Record:
+    """Its camera is in the form that `trajectory` reads."""
     poses = [pose for stride in walk.strides.values() for pose in stride.poses] if walk else []
     start = (walk.chunks, walk.pose) if walk else (0, None)
     controls = Controls(Prompt("", ()), Script(course.move(), course.speed), chunk_frames, *start)
     while len(poses) < latent_frames(frames):
         poses += controls.sample(0).poses
-    return {
+    return {name: told[name] for name in ("prompt", *TOLD)} | {
         "prompts": [timed._asdict() for timed in course.prompts],
         "num_frames": frames,
         "fps": line.params.fps,
         "size": list(size),
-        "intrinsics": lens,
         "poses": (poses_at(np.stack(poses), np.arange(frames) / 4).round(9) + 0.0).tolist(),
     }

@@ -5,7 +5,6 @@ either a whole clip or one that is made again.
 """
 
 import fcntl
-import hashlib
 import json
 import logging
 import os
@@ -33,7 +32,7 @@ log = logging.getLogger("worldreel")
 MANIFEST = "manifest.jsonl"
 RECORD_VERSION = 1
 MAX_PROBLEMS = 20
-_LISTED = ("status", "error", "seed", "num_frames", "prompt", "warnings")  # of a record, in the manifest
+_LISTED = ("status", "error", "seed", "num_frames", "prompt", "prompts", "warnings")  # of a record, in the manifest
 
 Record = dict[str, Any]
 
@@ -76,7 +75,8 @@ def run_batch(file: Path, folder: Path, maker: Maker, parallel: int = 1) -> Coun
                 if record is not None:
                     with (folder / MANIFEST).open("a") as manifest:
                         manifest.write(_listed(line, record))
-                    note = f"{counts.total()}/{total} {line.out}: {record.get('error', outcome)}"
+                    said = "; ".join([record.get("error", outcome), *record.get("warnings", ())])
+                    note = f"{counts.total()}/{total} {line.out}: {said}"
                     progress.console.print(note, markup=False, highlight=False, soft_wrap=True)
             _write_manifest(lines(), folder)  # in the lines' order, whichever was done first
     return counts
@@ -154,7 +154,7 @@ def _make(line: Line, folder: Path, maker: Maker) -> Record | None:
     """Its new record, or None if it was done already."""
     video, digest = folder / line.out, None
     with suppress(InputError):  # a file that has gone since the check fails its clip below
-        digest = hashlib.sha256(f"{maker.identity} {line.digest()}".encode()).hexdigest()[:32]
+        digest = line.digest(maker.identity)
     old, written = _record(video), numbered(video, 0) if video.suffix.lower() == ".png" else video
     if old.get("status") == "completed" and old.get("digest") == digest and written.is_file():
         return None
