@@ -31,7 +31,7 @@ def firefox(tmp_path):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    options = {"api_key": KEY, "max_streams": 1, "peak_tflops": 0.1, "resume_window": 120}
+    options = {"api_key": KEY, "max_streams": 1, "peak_tflops": 0.1, "resume_window": 120, "allow_origins": "*"}
     with Server(tmp_path_factory.mktemp("player") / "data", model="demo", **options) as server:
         yield server
 

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browsers import INSECURE_HOST
-from tests.harness import Server, wait_for
+from tests.harness import wait_for
 from tests.player.driver import KEY
 
 pytestmark = pytest.mark.slow
@@ -59,13 +59,13 @@ def test_a_page_that_is_not_secure_plays_through_media_source(proxy, open_player
         player.until(lambda: player.picture() != picture)  # noqa: B023
 
 
-def test_the_example_page_plays_from_another_origin(open_player, tmp_path):
+def test_the_example_page_plays_from_another_origin(open_player, server, tmp_path):
     site = ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path))
     threading.Thread(target=site.serve_forever, daemon=True).start()
-    origin = f"http://127.0.0.1:{site.server_port}"
-    with site, Server(tmp_path / "data", model="demo", allow_origins=origin) as server:
-        (tmp_path / "index.html").write_text(EXAMPLE.read_text().replace("http://127.0.0.1:8000", server.url))
-        player = open_player(origin, key=None)
+    text = EXAMPLE.read_text().replace("http://127.0.0.1:8000", server.url)
+    (tmp_path / "index.html").write_text(text.replace("new Server()", f"new Server({{key: '{KEY}'}})"))
+    with site:
+        player = open_player(f"http://127.0.0.1:{site.server_port}", key=None)
         player.play_on()
         picture = player.picture()
         player.page.keyboard.down("ArrowRight")
