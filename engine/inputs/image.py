@@ -14,7 +14,7 @@ from worldreel.engine.inputs.viewer import Turn, as_shown
 
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 120_000_000
-MAX_WEBP_PIXELS = 64_000_000  # its decoder holds four copies of a picture
+LARGE_WEBP_PIXELS = 64_000_000
 MAX_IMAGE_SIDE = 65_535  # every row costs memory, however few pixels it has
 
 # An allow-list: Pillow knows many more, and hands some of them (EPS) to other programs.
@@ -99,9 +99,8 @@ def _cubic_taps(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
 def _open(data: bytes, field: str) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     width, height = image.size
-    limit, scope = (MAX_WEBP_PIXELS, " for WebP") if image.format == "WEBP" else (MAX_IMAGE_PIXELS, "")
-    if width * height > limit:
-        raise InputError(f"{width}x{height} is more than the limit of {limit:,} pixels{scope}", field)
+    if width * height > MAX_IMAGE_PIXELS:
+        raise InputError(f"{width}x{height} is more than the limit of {MAX_IMAGE_PIXELS:,} pixels", field)
     if max(width, height) > MAX_IMAGE_SIDE:
         raise InputError(f"{width}x{height} has a side longer than the limit of {MAX_IMAGE_SIDE:,} pixels", field)
     return image
@@ -109,6 +108,10 @@ def _open(data: bytes, field: str) -> Image.Image:
 
 def _decode(data: bytes, field: str) -> Image.Image:
     image = _open(data, field)
+    if image.format == "WEBP" and image.width * image.height > LARGE_WEBP_PIXELS:
+        if getattr(image, "is_animated", False):
+            raise InputError(f"an animated WebP may have at most {LARGE_WEBP_PIXELS:,} pixels", field)
+        return _large_webp(data, image.info)
     if image.info.get("default_image"):
         image.seek(1)  # an animated PNG whose still image is only a stand-in for old viewers
     try:
@@ -124,6 +127,16 @@ def _decode(data: bytes, field: str) -> Image.Image:
         image = _open(scans + _JPEG_END, field)
         if image.histogram() != with_noise:
             raise
+    return image
+
+
+def _large_webp(data: bytes, info: dict) -> Image.Image:
+    """Pillow would hold four copies of the picture, which is 1.9 GB at the limit. FFmpeg holds two."""
+    import av  # slow to load
+
+    with av.open(io.BytesIO(data), "r", format="webp_pipe") as file:
+        image = Image.fromarray(next(file.decode(video=0)).to_ndarray(format="rgba"))
+    image.info = info
     return image
 
 

@@ -182,6 +182,16 @@ def test_transparency_is_laid_over_white(format, options):
     assert_shows(saved(patches(stored), format, **options), shown)
 
 
+def test_a_large_webp_follows_the_same_rules_unless_it_is_animated(monkeypatch):
+    monkeypatch.setattr("worldreel.engine.inputs.image.LARGE_WEBP_PIXELS", 100)
+    test_orientation_is_applied_once("WEBP")
+    test_a_colour_profile_is_converted_to_srgb("WEBP")
+    test_transparency_is_laid_over_white("WEBP", {"lossless": True})
+    test_a_truncated_file_is_refused("WEBP")
+    with pytest.raises(InputError, match="an animated WebP may have at most"):
+        test_the_first_of_several_frames("WEBP")
+
+
 def test_other_kinds_of_transparency():
     shown = [(200, 0, 0), (255, 255, 255), (0, 0, 200), (128, 128, 128)]
     palette = patches().quantize(4)
@@ -212,7 +222,7 @@ def test_an_animated_png_shows_its_animation_not_its_stand_in():
         (png_claiming(11_000, 11_000), "11000x11000 is more than the limit of 120,000,000 pixels"),
         (png_claiming(60_000, 60_000), "limit of 120,000,000 pixels"),
         (png_claiming(1, 100_000_000), "side longer"),
-        (webp_claiming(9000, 8000), "64,000,000 pixels for WebP"),
+        (webp_claiming(11_000, 11_000), "limit of 120,000,000 pixels"),
         (b"version https://git-lfs.github.com/spec/v1", "it is a Git LFS pointer"),
     ],
     ids=["empty", "svg", "eps", "large", "huge", "thin", "webp", "lfs"],
