@@ -11,6 +11,7 @@ from worldreel.engine.errors import InputError
 from worldreel.server.app import make_app
 from worldreel.server.clock import AwakeLoop
 from worldreel.server.config import ServerConfig
+from worldreel.server.memory import share_one_heap
 from worldreel.server.service import Service
 from worldreel.server.web.gate import is_loopback
 from worldreel.server.web.listener import Doorway, WebServer, listen
@@ -19,8 +20,13 @@ from worldreel.server.web.logs import server_log
 log = logging.getLogger("worldreel.server")
 
 
-@server_log()
 def serve(config: ServerConfig) -> None:
+    share_one_heap()
+    with server_log():
+        _serve(config)
+
+
+def _serve(config: ServerConfig) -> None:
     config.largest  # noqa: B018 (refuses a bad --max-size now)
     if config.file_root is not None and not config.file_root.expanduser().is_dir():
         raise InputError(f"{config.file_root} is not a folder", "file_root")
