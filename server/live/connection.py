@@ -86,7 +86,7 @@ class Connection:
 
     async def run(self, *jobs: Coroutine[Any, Any, None]) -> None:
         """Run until one job ends or another connection takes the stream, and cancel the rest."""
-        tasks = [asyncio.create_task(job) for job in (*jobs, self._until_replaced())]
+        tasks = [asyncio.create_task(job) for job in (self._until_replaced(), *jobs)]  # which wins a tie
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -23,6 +23,7 @@ def differences(frames, others):
 
 def test_a_walk_that_went_back_is_saved_made_again_by_generate_and_opened(player, tmp_path):
     page = player.page
+    page.get_by_label("Seed").fill("1")
     player.start()
     page.keyboard.down("ArrowLeft")
     player.until(lambda: player.position() > 6)
@@ -44,10 +45,10 @@ def test_a_walk_that_went_back_is_saved_made_again_by_generate_and_opened(player
 
     walk = tmp_path / "saved.walk"
     walk.write_bytes(player.save("Save walk").read_bytes())
-    command = [*WORLDREEL, "generate", "--model=demo", "--device=cpu", f"--walk={walk}", f"--out={tmp_path}/again.mp4"]
+    command = [*WORLDREEL, "generate", "--model=demo", "--device=cpu", f"--walk={walk}", "--out=again.npy"]
     subprocess.run(command, check=True, cwd=tmp_path)
-    _, again = decoded(tmp_path / "again.mp4")
-    assert len(again) >= len(played) and differences(again, played).max() < 4  # each has been through H.264
+    again = np.load(tmp_path / "again.npy")
+    assert len(again) >= len(played) and differences(again, played).max() < 4  # the player's went through H.264
 
     player.pick("notes.walk", b"not a walk", "Open walk")
     expect(player.error).to_contain_text("The walk")
