@@ -34,7 +34,7 @@ def ledger_ms(folder: Path) -> float:
     ready = Ready(device="cuda", load_s=0, warm_up_s=0, **card)  # so that there is an MFU
     run = Run(config, find_model(config), ready)
     work = Work(camera_frames=3, encoded_frames=0, text_rows=512, new_prompt=False)
-    metrics = Metrics(Admission(1, 0), lambda: True)
+    metrics = Metrics(Admission(1, 0), lambda: True, lambda: 0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     with closing(Ledger(folder, LEDGER_ROWS // 2)) as ledger:
         started = time.process_time()

@@ -45,7 +45,7 @@ class EngineConfig(PresetOptions):
         pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$",
         description="auto, cpu, cuda, or cuda:N for all ranks on one card.",
     )
-    precision: Literal["exact", "fast"] = Field("exact", description="fast: FP8 matmuls and a BF16 decoder.")
+    precision: Literal["exact", "fast"] = Field("exact", description="fast: FP8 or BF16, whichever the device has.")
     fp8_attention: bool = Field(False, description="FP8 self-attention and KV cache. Can ruin long clips.")
     attention: Literal["auto", "flash3", "flash2", "cudnn", "sdpa"] = Field("auto", description="Attention kernel.")
     eager: bool = Field(False, description="On CUDA, skip compilation and graphs.")

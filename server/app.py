@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import Gauge
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -57,10 +56,7 @@ def make_app(service: Service) -> FastAPI:
     app.mount("/player", StaticFiles(directory=PLAYER))
     for kind in (Refusal, InputError, RequestValidationError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
-    budget, registry = service.budget, service.metrics.registry
-    held = Gauge("worldreel_request_memory_bytes", "Held for requests that arrive or wait.", registry=registry)
-    held.set_function(lambda: budget.used)
-    app.add_middleware(Gate, service.config, service.tickets, service.metrics, budget)
+    app.add_middleware(Gate, service.config, service.tickets, service.metrics, service.budget)
     if origins := listed(service.config.allow_origins):  # outermost, since a preflight carries no key
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]

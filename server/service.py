@@ -40,12 +40,12 @@ class Service:
             raise InputError(f"another server is using {config.home}; give this one its own", "data_dir") from None
         self.ledger = Ledger(config.home, config.ledger_rows)
         self.admission = Admission(config.max_streams, config.max_queue)
-        self.metrics = Metrics(self.admission, lambda: self.scheduler.ready)
+        self.budget = Budget(config.request_memory_mb * 10**6, self._running_requests)
+        self.metrics = Metrics(self.admission, lambda: self.scheduler.ready, lambda: self.budget.used)
         self.scheduler: Scheduler = Scheduler(config, spec, self.ledger, self.admission, self.metrics)
         self.walks = Walks(config, spec)
         self.clips = Clips(config, spec, self.admission, self.scheduler, self.metrics, self.walks)
         self.streams = Registry(config, spec, self.admission, self.scheduler, self.metrics, self.walks)
-        self.budget = Budget(config.request_memory_mb * 10**6, self._running_requests)
         self.intake = Intake(config, spec, self.walks, self.budget)
         self.tickets = Tickets(config.id_suffix)
 

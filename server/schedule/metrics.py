@@ -13,7 +13,7 @@ KINDS, OUTCOMES = ("clip", "stream"), ("completed", "cancelled", "failed")
 
 
 class Metrics:
-    def __init__(self, admission: Admission, ready: Callable[[], bool]) -> None:
+    def __init__(self, admission: Admission, ready: Callable[[], bool], request_bytes: Callable[[], int]) -> None:
         disable_created_metrics()
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="worldreel", registry=registry)
@@ -32,6 +32,7 @@ class Metrics:
         gauge("queue_limit", "Requests that may wait.").set(admission.max_queue)
         gauge("requests_running", "Clips and streams that hold a slot.").set_function(lambda: len(admission.running))
         gauge("requests_waiting", "Clips and streams in the queue.").set_function(lambda: len(admission.waiting))
+        gauge("request_memory_bytes", "Held for requests that arrive or wait.").set_function(request_bytes)
         self.requests = counter("requests", "Accepted clips and streams that have ended.", "kind", "outcome")
         self.responses = counter("http_responses", "HTTP responses.", "status")
         self.rank_restarts = counter("rank_restarts", "Times the group of ranks was replaced.")
