@@ -15,7 +15,7 @@ def case(gpu: str, ranks: int, model: str = "14b", all_sizes: bool = False, **op
 
 CASES = {
     "h100x4-exact": case("h100", 4, all_sizes=True),
-    "h100x4-fast": case("h100", 4, precision="fast", max_streams=1),
+    "h100x4-fast": case("h100", 4, precision="fast"),
     "h100x4-fp8": case("h100", 4, precision="fast", fp8_attention=True, max_streams=1, all_sizes=True),
     "h100-exact": case("h100", 1),
     "h100-fast": case("h100", 1, precision="fast", max_streams=1),

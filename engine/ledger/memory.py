@@ -15,7 +15,7 @@ FP8_CAPABILITY = (8, 9)
 MOST_DEFAULT_SLOTS = 4  # streams share the ranks' time, so more slots mostly mean slower streams
 MOST_MOVES = 16  # camera tables worth keeping: enough for the keys that a player uses
 VAE_ACTIVATIONS = 7  # its peak, holes included, in units of its largest activation
-ODDMENT_BYTES = 300_000_000  # small tensors, and holes between large ones
+ODDMENT_BYTES = 400_000_000  # small tensors, and holes between large ones
 TEXT_WORK_BYTES = 300_000_000  # the text encoder's activations, on a CUDA stream that keeps its own
 # Allowances for what torch's allocator does not see: libraries' code and scratch space, NCCL, and recorded graphs.
 LIBRARY_BYTES, NCCL_BYTES, SLOT_GRAPH_BYTES = 1_000_000_000, 1_000_000_000, 400_000_000
@@ -28,7 +28,7 @@ class MemoryPlan:
     weights: int  # DiT and VAE
     loading: int  # the same at their peak, while the largest tensor is converted
     text_encoder: int  # on rank 0, and on its card only if there is room
-    stream: int  # for each slot: the KV ring, the text keys and the VAE's history
+    stream: int  # for each slot: the KV ring, the text keys, the image and the VAE's history
     workspace: int  # a chunk's camera tables and activations
     prompt_layers: int  # the part of the weights that runs once for each prompt, and can wait on the host
     graphs: int  # the part of the workspace that graphs keep for themselves
@@ -59,8 +59,9 @@ def plan_memory(
     sizes = sizes_to_warm(spec, size) if cuda else [size]
     pixels = max(_strip_pixels(each, config) for each in sizes)
     ring = dit.layers * 2 * preset.window * size.tokens * d // config.ranks * (1 if config.fp8_attention else value)
-    history = sum(conv.history_bytes(decoder_value, cuda) for conv in decoder)
-    history += dit.takes_image * sum(conv.history_bytes(4, cuda) for conv in encoder)
+    histories = [conv.history_bytes(decoder_value, cuda) * pixels for conv in decoder]
+    histories += dit.takes_image * [conv.history_bytes(4, cuda) * pixels for conv in encoder]
+    buffers = [ring, dit.layers * 2 * TEXT_ROWS * d * value, dit.takes_image * 3 * 4 * size.area, *histories]
 
     share = tokens_per_rank(size, config.ranks)
     camera_move = dit.camera * dit.layers * 2 * share * d * value
@@ -72,7 +73,7 @@ def plan_memory(
         weights=weights,
         loading=weights + 3 * 4 * d * max(dit.ffn_dim, 6 * d),
         text_encoder=(umt5.vocab_size + umt5.num_layers * text_layer) * umt5.d_model * value,
-        stream=ring + dit.layers * 2 * TEXT_ROWS * d * value + history * pixels,
+        stream=sum(map(_allocated, buffers) if cuda else buffers),
         workspace=preset.chunk_frames * camera_move + activations + graphs + cuda * ODDMENT_BYTES,
         prompt_layers=prompt_layers,
         graphs=graphs,
