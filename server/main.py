@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.errors import InputError
+from worldreel.engine.heap import share_one_heap
 from worldreel.server.app import make_app
 from worldreel.server.clock import AwakeLoop
 from worldreel.server.config import ServerConfig
-from worldreel.server.memory import share_one_heap
 from worldreel.server.service import Service
 from worldreel.server.web.gate import is_loopback
 from worldreel.server.web.listener import Doorway, WebServer, listen

@@ -2,21 +2,23 @@
 
 import asyncio
 import fcntl
+import gc
 import logging
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from starlette.requests import HTTPConnection
 
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.errors import InputError
+from worldreel.engine.heap import give_back_freed_memory
 from worldreel.engine.inputs.request import Request
 from worldreel.engine.ledger.store import Ledger
 from worldreel.server.clips.jobs import Clips
 from worldreel.server.config import ServerConfig
 from worldreel.server.intake.arrivals import Intake
 from worldreel.server.live.registry import Registry
-from worldreel.server.memory import release_memory
 from worldreel.server.schedule.admission import Admission
 from worldreel.server.schedule.metrics import Metrics
 from worldreel.server.schedule.scheduler import Scheduler
@@ -27,6 +29,7 @@ from worldreel.server.web.gate import Tickets
 log = logging.getLogger("worldreel.server")
 
 FAREWELL_S = 1  # for viewers to be told why their streams ended
+RELEASE_EVERY_S = 5
 
 
 class Service:
@@ -56,7 +59,8 @@ class Service:
         """These tasks end only by failing, and the server must then end too."""
         self.clips.recover()
         self.streams.recover()
-        duties = self.scheduler.supervise(), self.clips.expire(), self.walks.expire(self.clips.jobs), release_memory()
+        expiries = self.clips.expire(), self.walks.expire(self.clips.jobs)
+        duties = self.scheduler.supervise(), *expiries, _release_memory()
         self._tasks = [asyncio.create_task(duty) for duty in duties]
         return self._tasks
 
@@ -82,6 +86,15 @@ class Service:
         self.walks.close()
         self.ledger.close()
         self._lock.close()
+
+
+async def _release_memory() -> NoReturn:
+    """Tracebacks tie images and frames into cycles, which Python collects by their number and not their size."""
+    gc.freeze()  # so that a collection does not walk the imported modules, and stall every stream meanwhile
+    while True:
+        await asyncio.sleep(RELEASE_EVERY_S)
+        gc.collect()
+        await asyncio.to_thread(give_back_freed_memory)
 
 
 async def _wait_while(busy: Callable[[], object], limit_s: float) -> None:

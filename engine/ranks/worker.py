@@ -3,6 +3,7 @@
 It only hands work to the device. One thread waits for the results and sends them, and another runs the text encoder.
 """
 
+import gc
 import resource
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import psutil
 import torch
 import zmq
 
+from worldreel.engine.heap import give_back_freed_memory, reuse_freed_memory
 from worldreel.engine.link import messages
 from worldreel.engine.link.messages import COMMANDS, Done, Encoded, Failed, Reply
 from worldreel.engine.ranks.runtime import Answer, Runtime
@@ -59,6 +61,9 @@ def serve(commands: zmq.Socket, replies: zmq.Socket, tick: Callable[[], None]) -
         match command := COMMANDS.validate_json(header):
             case messages.Load():
                 runtime, ready = start_runtime(command, tick)
+                gc.collect()
+                gc.freeze()  # a collection that walked all of torch would make a chunk late
+                reuse_freed_memory()
                 outbox.say(ready)
             case messages.Open(size=size):
                 image = torch.frombuffer(body, dtype=torch.float32).view(3, size.height, size.width) if body else None
@@ -82,6 +87,8 @@ def serve(commands: zmq.Socket, replies: zmq.Socket, tick: Callable[[], None]) -
                 outbox.post([with_memory(runtime.finish(), runtime.device)])
             case messages.Close():
                 runtime.close(command.slot)
+                if not runtime.streams:
+                    give_back_freed_memory()
             case messages.Profile(write_to=None):
                 profiler = torch.profiler.profile()
                 profiler.start()

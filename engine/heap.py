@@ -1,0 +1,26 @@
+"""When the C library gives freed memory back to the system. Only glibc can be told."""
+
+import ctypes
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+
+_libc = ctypes.CDLL(None)
+_GLIBC = hasattr(_libc, "malloc_trim")
+
+
+def share_one_heap() -> None:
+    """Call before any thread starts. Each would get a heap of its own, whose end is never given back."""
+    if _GLIBC:
+        _libc.mallopt(M_ARENA_MAX, 1)
+
+
+def reuse_freed_memory() -> None:
+    """Or each layer's output would be fresh pages, whose faults are a tenth of a small model's time."""
+    if _GLIBC:
+        _libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        _libc.mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
+
+
+def give_back_freed_memory() -> None:
+    if _GLIBC:
+        _libc.malloc_trim(0)
