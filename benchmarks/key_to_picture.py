@@ -4,7 +4,8 @@
 
 Chromium plays the demo model on the real page. A script in the page compares the pixels of each frame, as it is drawn,
 with those of the one before. Arrow keys go down at times that are spread evenly over a chunk, so that a few dozen
-presses give a steady median. A stall is a frame that stays for more than twice its time. All cases take six minutes.
+presses give a steady median. A stall is a frame that stays for more than twice its time. All take eight minutes.
+The goals, on loopback, are 400 ms with the player's chunks, and 80 ms above the floor with default ones.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from tests.proxy import Proxy
 KEY = "benchmark"  # without a key, a local server refuses a page of another name
 FRAME_MS = 1000 / 16
 WARM_UP_S = 8  # until the KV window is full
-GOAL_MS, MOST_ABOVE_FLOOR_MS = 400, 80
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples stay evenly spread, even if the playhead drifts
 
 
 class Case(NamedTuple):
@@ -41,7 +42,7 @@ class Case(NamedTuple):
 CASES = {
     "local": Case("The player's chunks, on loopback", 120),
     "proxy": Case("The player's chunks, with 50 to 70 ms there and back", 120, delay_ms=25, jitter_ms=10),
-    "default": Case("Default chunks, on loopback", 60, default_chunks=True),
+    "default": Case("Default chunks, on loopback", 120, default_chunks=True),
     "http": Case("The player's chunks, on a page that is not secure (Media Source)", 30, insecure=True),
 }
 
@@ -55,10 +56,9 @@ CanvasRenderingContext2D.prototype.drawImage = function (source, ...place) {
     const {data} = this.getImageData(0, 0, this.canvas.width, this.canvas.height);
     let change = 0;
     if (before) for (let at = 0; at < data.length; at++) change += Math.abs(data[at] - before[at]);
-    // A <video> is drawn at every refresh, and a new frame of a still world may equal the last.
-    const latest = source.timestamp ?? Math.floor(source.currentTime * 16);
-    if (change || latest !== number) watched.frames.push([performance.now(), change / (0.75 * data.length)]);
-    [before, number] = [data, latest];
+    // A <video> is drawn at every refresh, and has no timestamp. A new frame of a still world may equal the last.
+    if (change || source.timestamp !== number) watched.frames.push([performance.now(), change / (0.75 * data.length)]);
+    [before, number] = [data, source.timestamp];
 };
 WebSocket.prototype.send = function (message) {
     if (message.includes?.("margin_seconds")) watched.margins.push(1000 * JSON.parse(message).margin_seconds);
@@ -68,9 +68,11 @@ WebSocket.prototype.send = function (message) {
 
 
 def without_short_chunks(route: Route) -> None:
-    models = route.fetch().json()
-    models["data"][0]["play_chunk_frames"] = None
-    route.fulfill(json=models)
+    response = route.fetch()
+    models = response.json()
+    for model in models.get("data", ()):  # before the key is given, there is only an error
+        model["play_chunk_frames"] = None
+    route.fulfill(response=response, json=models)
 
 
 def play(page: Page, chunk_s: float, seconds: float) -> dict[str, Any]:
@@ -84,7 +86,7 @@ def play(page: Page, chunk_s: float, seconds: float) -> dict[str, Any]:
     presses = int(seconds / period_s)
     started = time.monotonic()
     for press in range(presses):
-        time.sleep(max(0, started + 1 + press * (period_s + chunk_s / presses) - time.monotonic()))
+        time.sleep(max(0, started + 1 + press * period_s + chunk_s * (press * GOLDEN_RATIO % 1) - time.monotonic()))
         key = "ArrowLeft" if press % 2 else "ArrowRight"
         page.keyboard.down(key)
         time.sleep(hold_s)
@@ -138,9 +140,8 @@ def measure(browser: Browser, server: Server, case: Case) -> None:
     median, deciles = statistics.median(found), statistics.quantiles(found, n=10)
     parts = {name: float(ms.removesuffix(" ms").replace(",", "")) for name, ms in lines["parts"]}
     floor = chunk_ms / 2 + parts["Denoise"] + parts["Decode"]
-    goal = f"at most {MOST_ABOVE_FLOOR_MS} ms above the floor" if case.default_chunks else f"under {GOAL_MS} ms"
     print(f"\n{case.words}: {sum(stays) / 1000:.0f} s, chunks of {chunk_ms:.0f} ms")
-    print(f"  Key to picture: median {median:.0f} ms of {len(found)} (goal: {goal})")
+    print(f"  Key to picture: median {median:.0f} ms of {len(found)}")
     print(f"    a tenth under {deciles[0]:.0f} ms, a tenth over {deciles[-1]:.0f} ms; {contrast}")
     print(f"  Floor: {floor:.0f} ms (half a chunk, denoising and one decode), so {median - floor:.0f} ms above it")
     print(f"  Stalls: {sum(stay > 2 * FRAME_MS for stay in stays)}; the longest stay of a frame: {max(stays):.0f} ms")

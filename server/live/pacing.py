@@ -36,7 +36,9 @@ class Pacer:
         self.active_at = now()
         self.made_s = self.playhead_s = 0.0
         self.margin_s = MARGIN_S
-        self.making = Estimate()  # how long before it is due a chunk must start, for each of its frames to be in time
+        # How long before it is due a chunk must start, for each of its frames to be in time. Whoever plays just in
+        # time would rather have a frame stay a little longer now and then than wait for the slowest chunk every time.
+        self.making = Estimate(2 if self._timed and self.options else 4)
         self.encoding = Estimate()
         self._due: float | None = None  # when the viewer runs out of frames. None while it is not playing
         self._hurried = False

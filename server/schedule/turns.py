@@ -23,17 +23,19 @@ LINGER_S = 1.0  # whoever has just had a turn is expected to ask again
 class Estimate:
     """A time that is measured again and again: its recent mean, and a bound that follows its jitter, as TCP's does."""
 
-    def __init__(self) -> None:
+    def __init__(self, deviations: float = 4) -> None:
         self.mean = self._deviation = 0.0
+        self._deviations = deviations
 
     @property
     def high(self) -> float:
-        return self.mean + 4 * self._deviation
+        return self.mean + self._deviations * self._deviation
 
     def add(self, seconds: float) -> None:
         if not self.mean:
             self.mean, self._deviation = seconds, seconds / 8
-        self._deviation += (abs(seconds - self.mean) - self._deviation) / 8
+        # Only the slow half counts, or the bound would rise when chunks get faster, as the image encoder ends.
+        self._deviation += (2 * max(0, seconds - self.mean) - self._deviation) / 8
         self.mean += (seconds - self.mean) / 4
 
 
