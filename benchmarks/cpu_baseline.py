@@ -24,6 +24,7 @@ from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.group import Group
+from worldreel.engine.heap import reuse_freed_memory
 from worldreel.engine.inputs.camera import Rig, default_intrinsics
 from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.kernels import Kernels, reference
@@ -96,6 +97,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    reuse_freed_memory()  # as a rank does; here the baseline gains from it too
     config = EngineConfig.checked(model=args.model, max_size=args.size, device="cpu")
     spec, rows = find_model(config), {}
     kernels = choose_kernels(config, spec, CPU)
