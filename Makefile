@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Tests that use a GPU would share it, and its memory, between workers.
-WORKERS ?= $(if $(shell command -v nvidia-smi),0,2)
+# Tests that use a GPU would share it, and its memory, between workers. Others often wait, so three fill two cores.
+WORKERS ?= $(if $(shell command -v nvidia-smi),0,3)
 
 # Python compiles the modules that it imports, which is a fraction of what pip would. It must be let to keep them.
 INSTALL := $(BIN)/pip install --quiet --no-compile torch==2.13.0
-PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow lint pytest
@@ -16,10 +16,11 @@ run: .venv/installed
 test: lint pytest
 
 pytest: .venv/installed-dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) --numprocesses $(WORKERS) -m "not slow" $(ARGS)
 
+# Browsers and paced streams need a core to spare.
 test-slow: .venv/installed-dev .venv/tools
-	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" $(PYTEST) -m slow $(ARGS)
+	PATH="$$PATH:$(CURDIR)/.venv/tools/bin" $(PYTEST) --numprocesses 2 -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -124,6 +124,7 @@ def run_example(name, where, folder):
     subprocess.run(command, cwd=folder, check=True, timeout=200)
 
 
+@pytest.mark.slow
 def test_the_examples(plain, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))  # for the default data folder
     run_example("openai_clip.py", plain.url, tmp_path)
