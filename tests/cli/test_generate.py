@@ -111,7 +111,7 @@ def test_the_prediction_is_the_reference_ledger_and_needs_no_torch():
         ("--image missing.png", "image"),
         ("--model ./missing", "model"),
         ("--precision half", "precision"),
-        ("--precision fast --device cpu", "precision"),
+        ("--precision fast --fp8-attention --device cpu", "fp8_attention"),
         ("--device cuda:99", "device"),
     ],
 )

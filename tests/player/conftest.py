@@ -8,6 +8,7 @@ from tests import browsers
 from tests.harness import Server
 from tests.player.driver import KEY, Player
 from tests.proxy import Proxy
+from tests.server.faults.helpers import wait_idle
 
 
 def need(program, name):
@@ -40,6 +41,7 @@ def server(tmp_path_factory):
 def proxy(server):
     with Proxy(server.url) as proxy:
         yield proxy
+        wait_idle(server)  # if the line were cut with the page's last words on it, the next test would lack the slot
 
 
 @pytest.fixture

@@ -92,15 +92,17 @@ def test_the_margin_covers_a_long_line_and_the_latency_agrees_with_the_metrics(p
     def counted():
         return np.array([server.metric(f"key_to_frame_seconds_{part}", until="displayed") for part in ("sum", "count")])
 
-    page, before = player.page, counted()
+    page = player.page
     proxy.delay_s, proxy.jitter_s = 0.1, 0.005
     with server.stream() as occupant:
         occupant.chunk()
         player.press("Start")
         expect(player.status).to_have_text("Every slot is in use. You are number 1 in the queue.")
         page.keyboard.down("w")  # its time would be that of the queue
-    player.play_on(0.5)
+    player.until(lambda: any(message["events"] for message in player.got("video.chunk_metadata")))
+    player.play_on(1)
     expect(page.locator("#latency")).to_have_text("–")  # noqa: RUF001
+    before = counted()
     for count, action in enumerate([page.keyboard.up, page.keyboard.down] * 2, start=1):
         action("w")
         expect(page.locator("#events")).to_have_text(f"mean of {count}")

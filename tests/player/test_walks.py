@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from tests.harness import WORLDREEL, Server
 from tests.player.driver import decoded
 from tests.proxy import Proxy
+from worldreel.server.video.h264 import to_yuv
 
 pytestmark = pytest.mark.slow
 
@@ -47,8 +48,9 @@ def test_a_walk_that_went_back_is_saved_made_again_by_generate_and_opened(player
     walk.write_bytes(player.save("Save walk").read_bytes())
     command = [*WORLDREEL, "generate", "--model=demo", "--device=cpu", f"--walk={walk}", "--out=again.npy"]
     subprocess.run(command, check=True, cwd=tmp_path)
-    again = np.load(tmp_path / "again.npy")
-    assert len(again) >= len(played) and differences(again, played).max() < 4  # the player's went through H.264
+    # The player's frames went through H.264, which keeps a quarter of the colour samples.
+    again = np.stack([to_yuv(frame, 0).to_ndarray(format="rgb24") for frame in np.load(tmp_path / "again.npy")])
+    assert len(again) >= len(played) and differences(again, played).max() < 4
 
     player.pick("notes.walk", b"not a walk", "Open walk")
     expect(player.error).to_contain_text("The walk")
