@@ -54,7 +54,8 @@ def test_the_demo_needs_no_input_and_no_web_framework(tmp_path):
 def test_ctrl_c_keeps_the_frames_made_and_their_walk_goes_on(tmp_path):
     engine = ["generate", "--model", QUICK, "--device", "cpu", "--data-dir", tmp_path]
     shot = ["--image", GOLDEN / "image.png", "--prompt", "a lake", "--size", "32x32", "--actions", "wl*9000"]
-    command = [*WORLDREEL, *engine, *shot, "--out", "cut.npy", "--save-walk", "cut.walk"]
+    interruptible = ["env", "--default-signal=INT"]  # a test run in the background would pass on that it ignores this
+    command = [*interruptible, *WORLDREEL, *engine, *shot, "--out", "cut.npy", "--save-walk", "cut.walk"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, process_group=0) as process:
         try:
             wait_for(lambda: any(file.stat().st_size > 10 * 32 * 32 * 3 for file in tmp_path.glob(".*.npy.part")))
@@ -65,18 +66,7 @@ def test_ctrl_c_keeps_the_frames_made_and_their_walk_goes_on(tmp_path):
     assert process.returncode == 130 and f"The first {len(kept)} of 35997 frames are kept" in said
     assert len(kept) >= 21 and not list(tmp_path.glob(".*"))
 
-    more = (
-        "--walk",
-        tmp_path / "cut.walk",
-        "--at",
-        2,
-        "--actions",
-        "w*1.5s",
-        "--speed",
-        0.5,
-        "--prompt-at",
-        "0.5s:night",
-    )
+    more = ["--walk", tmp_path / "cut.walk", "--at=2", "--actions=w*1.5s", "--speed=0.5", "--prompt-at=0.5s:night"]
     result = CliRunner().invoke(app, list(map(str, [*engine, *more, "--out", tmp_path / "more.npy"])))
     longer = np.load(tmp_path / "more.npy")
     assert len(longer) == 45 and "'night' from frame 33" in result.stdout
