@@ -1,6 +1,9 @@
-"""When the C library gives freed memory back to the system. Only glibc can be told."""
+"""When memory is collected, and when the C library gives it back to the system. Only glibc can be told that."""
 
 import ctypes
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
@@ -24,3 +27,15 @@ def reuse_freed_memory() -> None:
 def give_back_freed_memory() -> None:
     if _GLIBC:
         _libc.malloc_trim(0)
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For large imports: a fifth of torch's goes to collections that free next to nothing."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)

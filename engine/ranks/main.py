@@ -12,6 +12,7 @@ from contextlib import suppress
 import zmq
 
 from worldreel.engine.errors import InputError
+from worldreel.engine.heap import lasting_objects
 from worldreel.engine.link.channel import dealer
 from worldreel.engine.link.messages import Failed, Hello, Pulse
 from worldreel.engine.link.process import SECRET_VARIABLE
@@ -67,7 +68,8 @@ def main() -> None:
     heart.start()
     commands.send_string(Hello(ranks=int(os.environ["WORLD_SIZE"])).model_dump_json())
     try:
-        from worldreel.engine.ranks.worker import serve
+        with lasting_objects():
+            from worldreel.engine.ranks.worker import serve
 
         serve(commands, replies, progress.tick)
     except InputError as error:
