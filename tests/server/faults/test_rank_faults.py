@@ -43,14 +43,6 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module")
-def doomed(server):
-    """A clip that is running during every fault from now on."""
-    job_id = submit(server, NEVER_ENDS)
-    wait_running(server, job_id)
-    return job_id
-
-
 def run_out_of_memory(server, pid):
     room = psutil.Process(pid).memory_info().vms + 32 * 2**20
     resource.prlimit(pid, resource.RLIMIT_AS, (room, room))
@@ -103,7 +95,7 @@ def test_a_pause_of_the_whole_machine_is_no_fault(server):
     ],
     ids=["killed", "stopped", "hung", "out of memory"],
 )
-def test_after_a_fault_at_work_streams_and_clips_go_on(server, doomed, fault, words):
+def test_after_a_fault_at_work_streams_and_clips_go_on(server, fault, words):
     pids, restarts = server.rank_pids(), server.metric("rank_restarts_total")
     with server.stream(size=SIZE, lockstep=True) as viewer:
         viewer.send("session.step")
@@ -122,7 +114,9 @@ def test_after_a_fault_at_work_streams_and_clips_go_on(server, doomed, fault, wo
     assert server.metric("rank_restarts_total") == restarts + 1
 
 
-def test_a_clip_fails_after_five_faults(server, doomed):
+@pytest.mark.slow
+def test_a_clip_fails_after_five_faults(server):
+    doomed = submit(server, NEVER_ENDS)
     while (job := server.job(doomed))["status"] != "failed":
         server.wait_ready()
         made = server.metric("chunks_total")
