@@ -2,8 +2,9 @@
 
     python benchmarks/long_stream.py
 
-It compares the first and last thirds of the steady chunks. On a CPU, time is the CPU time of the ranks and the front
-end, which other load hardly changes; on a GPU it is the chunk's time.
+It compares the first and last thirds of the steady chunks. On a GPU, time is the chunk's time. On a CPU, it is the CPU
+time of the ranks and the front end, over that of a fixed sum done after each chunk: a shared machine's speed drifts.
+The walk is counted apart from the front end, since it is meant to grow until it meets its bound.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import statistics
 import sys
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -22,6 +24,12 @@ from worldreel.tools.bench.local import LocalBench
 from worldreel.tools.bench.receipt import stage_ms
 
 MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 1.10, 1.01
+
+
+def fixed_sum_ms() -> float:
+    started = time.thread_time()
+    sum(number * number for number in range(300_000))
+    return 1000 * (time.thread_time() - started)
 
 
 def main() -> None:
@@ -44,11 +52,14 @@ def main() -> None:
             for _ in range(args.chunks - len(stream.warm_up(held=False))):
                 before = cpu_ms()
                 (row,) = stream.chunks(1, held=False)
+                spent_ms = cpu_ms() - before
                 samples.append(
                     {
                         "chunk ms": stage_ms(row),
-                        "CPU ms": cpu_ms() - before,
-                        "front end MB": processes[0].memory_info().rss / 1e6,
+                        "CPU ms": spent_ms,
+                        "CPU time in sums": spent_ms / fixed_sum_ms(),
+                        "front end MB": (processes[0].memory_info().rss - stream.session.walk.nbytes) / 1e6,
+                        "walk, kB": stream.session.walk.nbytes / 1e3,
                         **{f"rank {i} MB": rank["memory_bytes"] / 1e6 for i, rank in enumerate(row["ranks"])},
                     }
                 )
@@ -62,7 +73,7 @@ def main() -> None:
             flat &= late <= early * MOST_MEMORY_GROWTH + 2  # SQLite's page cache fills up to 2 MB
         elif name.endswith("MB"):
             flat &= late <= early * MOST_MEMORY_GROWTH
-        elif name == ("CPU ms" if on_cpu else "chunk ms"):
+        elif name == ("CPU time in sums" if on_cpu else "chunk ms"):
             flat &= late <= early * MOST_TIME_GROWTH
     print(f"{'PASS' if flat else 'FAIL'}: time may grow by 10%, and memory by 1%")
     sys.exit(not flat)
