@@ -61,14 +61,14 @@ def our_steady_chunk(config: EngineConfig, spec: ModelSpec, kernels: Kernels) ->
 
 
 def in_turns(works: dict, rounds: int) -> dict:
-    """The median seconds of CPU time of each."""
+    """The mean seconds of CPU time of each. Medians would come from different moments of a machine that drifts."""
     times: dict = {name: [] for name in works}
     for _ in range(rounds):
         for name, work in works.items():
             started = time.process_time()
             work()
             times[name].append(time.process_time() - started)
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    return {name: statistics.fmean(seconds) for name, seconds in times.items()}
 
 
 def time_dits(config: EngineConfig, spec: ModelSpec, kernels: Kernels, rounds: int, whole: bool) -> list[float]:
@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--size", default="192x128")
     parser.add_argument("--only", choices=("dit", "decoder"))
     parser.add_argument("--whole", action="store_true")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     torch.set_num_threads(1)
     reuse_freed_memory()  # as a rank does; here the baseline gains from it too
