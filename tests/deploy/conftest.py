@@ -33,6 +33,8 @@ def start():
 
 @pytest.fixture(scope="module")
 def address():
-    """A free one on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+    """A free one on loopback. It stays bound, so that no other socket is given its port before a program listens."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"
