@@ -11,14 +11,18 @@ _libc = ctypes.CDLL(None)
 _GLIBC = hasattr(_libc, "malloc_trim")
 
 
-def share_one_heap() -> None:
-    """Call before any thread starts. Each would get a heap of its own, whose end is never given back."""
+def keep_heap_small() -> None:
+    """For the front end, before any thread starts: images go back to the system as soon as they are freed.
+
+    Left alone, glibc keeps blocks as large as the largest that has been freed, and gives each thread a heap of its own.
+    """
     if _GLIBC:
         _libc.mallopt(M_ARENA_MAX, 1)
+        _libc.mallopt(M_MMAP_THRESHOLD, 128 * 2**10)
 
 
 def reuse_freed_memory() -> None:
-    """Or each layer's output would be fresh pages, whose faults are a tenth of a small model's time."""
+    """For a rank: keep freed blocks for the next layer. Faulting in fresh pages is a tenth of a small model's time."""
     if _GLIBC:
         _libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
         _libc.mallopt(M_TRIM_THRESHOLD, 256 * 2**20)

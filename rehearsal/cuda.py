@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensor
 
 from rehearsal.allocator import Pool
 from rehearsal.gpu import Gpu
-from rehearsal.tape import Entry, Launch, Wait
+from rehearsal.tape import Entry, Launch, Wait, check_capture
 from worldreel.engine.ledger.peaks import Card
 
 SHARED_MEMORY_KIB = {(8, 0): 163, (8, 9): 99, (9, 0): 227, (12, 0): 99}  # the most that one block may have
@@ -91,6 +91,7 @@ def pretend_cuda(gpu: Gpu, cards: int) -> None:
         gpu.tape, gpu.pool = graph.tape, pool
         yield
         gpu.tape, gpu.pool = outer, gpu.main_pool
+        check_capture(graph.tape)
 
     replace(
         torch.cuda,
@@ -127,10 +128,13 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = 
 
 
 def pretend_peers(gpu: Gpu, ranks: int) -> None:
-    def all_to_all_single(received: Tensor, sent: Tensor, async_op: bool = False) -> SimpleNamespace | None:
+    def all_to_all_single(
+        received: Tensor, sent: Tensor, _: object, rows: list[int] | None, async_op: bool
+    ) -> SimpleNamespace | None:
         if not (sent.is_cuda and received.is_cuda and sent.is_contiguous() and received.is_contiguous()):
             raise ValueError("NCCL takes only contiguous tensors on the card")
-        launch = Launch("all_to_all", "exchange", sent.nbytes * (ranks - 1) // ranks)
+        crossing = sent.nbytes if rows else sent.nbytes * (ranks - 1) // ranks  # halos have no row for this rank
+        launch = Launch("all_to_all", "exchange", crossing)
         gpu.tape += [launch] if async_op else [launch, Wait(launch)]
         return SimpleNamespace(wait=lambda: gpu.tape.append(Wait(launch))) if async_op else None
 

@@ -2,19 +2,28 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 from rehearsal.allocator import Block, Pool
-from rehearsal.operators import launches, on_card
+from rehearsal.operators import launches, on_card, reads_on_host
 from rehearsal.shortcuts import Layout, describe, view
-from rehearsal.tape import Entry, Launch, Stage
+from rehearsal.tape import Entry, HostRead, Launch, Stage
 from worldreel.engine.ledger.peaks import Card
 
 aten = torch.ops.aten
+Allocation = tuple[Hashable, int | None]  # a storage's name, with its size when it is made and None when it is freed
+
+
+class Call(NamedTuple):
+    """What one call of a function did to the card."""
+
+    tape: list[Entry]
+    temporaries: list[Allocation]
+    result: Layout
 
 
 class Gpu(FakeTensorMode):
@@ -25,8 +34,8 @@ class Gpu(FakeTensorMode):
         self.pool = self.main_pool = Pool()  # graphs and side streams have their own
         self.other_pools: list[Pool] = []
         self.peak = 0
-        self._held: dict[int, tuple[Pool, Block]] = {}
-        self._journal: list[tuple[int, int | None]] = []  # each allocation's name, with its size or None once freed
+        self._held: dict[Hashable, tuple[Pool, Block]] = {}
+        self._journal: list[Allocation] = []
         self._answers: dict[Hashable, tuple[Layout, list[Launch]]] = {}
         self._inside = False  # of an operator, whose shape function may call others
 
@@ -44,7 +53,9 @@ class Gpu(FakeTensorMode):
             self.tape.append(Stage(args[0].removeprefix("worldreel.").split()[0]))
         if self._inside or func.namespace in ("prim", "profiler"):
             return super().dispatch(func, types, args, kwargs)
-        if func is aten._local_scalar_dense.default:  # so that checks pass: all is finite, and every error is 0
+        if reads_on_host(func, args, kwargs):
+            self.tape.append(HostRead(str(func)))
+        if func is aten._local_scalar_dense.default:  # there are no values, so nothing may be concluded from this one
             return True if args[0].dtype == torch.bool else 0
         if (func.is_view or func is aten._unsafe_view.default) and self.is_our_fake(args[0]):
             return view(self, func, args, kwargs)
@@ -80,7 +91,7 @@ class Gpu(FakeTensorMode):
         finally:
             self._inside = False
 
-    def _note(self, name: int, size: int | None) -> None:
+    def _note(self, name: Hashable, size: int | None) -> None:
         self._journal.append((name, size))
         if size is None:
             pool, block = self._held.pop(name)
@@ -91,21 +102,29 @@ class Gpu(FakeTensorMode):
 
     def remember(self, function: Callable[..., Tensor], key: Callable[..., Hashable]) -> Callable[..., Tensor]:
         """Run a function once for each key, and from then on only repeat its launches and allocations."""
-        known: dict[Hashable, tuple[list[Entry], list[tuple[int, int | None]], Layout]] = {}
+        known: dict[Hashable, Call] = {}
 
         def call(*args: Any) -> Tensor:
-            if key(*args) not in known:
-                start, self._journal = len(self.tape), []
-                result = function(*args)
-                kept = {name: index for index, (name, _) in enumerate(self._journal) if name in self._held}
-                passing = [step for index, step in enumerate(self._journal) if index not in kept.values()]
-                known[key(*args)] = self.tape[start:], passing, Layout.of(result, [])  # type: ignore[arg-type]
-                return result
-            tape, passing, layout = known[key(*args)]
-            self.tape += tape
-            for name, size in passing:
-                if size is not None or -name in self._held:
-                    self._note(-name, size)
-            return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=layout.device)
+            if key(*args) in known:
+                return self._repeat(known[key(*args)])
+            start, self._journal = len(self.tape), []
+            result = function(*args)
+            known[key(*args)] = Call(self.tape[start:], self._temporaries(), Layout.of(result, []))  # type: ignore[arg-type]
+            return result
 
         return call
+
+    def _temporaries(self) -> list[Allocation]:
+        """The journal without what is still held, such as a result or a buffer that is made only once."""
+        last_mention = {name: index for index, (name, _) in enumerate(self._journal)}
+        lasting = {index for name, index in last_mention.items() if name in self._held}
+        return [step for index, step in enumerate(self._journal) if index not in lasting]
+
+    def _repeat(self, call: Call) -> Tensor:
+        self.tape += call.tape
+        for original, size in call.temporaries:
+            name = "repeat of", original  # a live tensor may have the original's address by now
+            if size is not None or name in self._held:  # the first call may have freed something older than itself
+                self._note(name, size)
+        layout = call.result
+        return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device=layout.device)

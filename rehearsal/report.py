@@ -11,7 +11,7 @@ from worldreel.engine.ledger.cost import HOST_MS
 from worldreel.engine.ledger.peaks import Card
 from worldreel.engine.ledger.planner import Hardware, forecast
 
-PARTS = {"decode": "Decoder", "conditioning": "Encoder"}  # the other stages are the DiT's
+PARTS = {"decode": "Decoder", "conditioning": "Encoder", "upscale": "Upscaler"}  # the rest are the DiT's
 FAMILIES = {"linear": "matmuls", "attention": "attention", "conv": "convolutions", "pass": "passes"}
 
 
@@ -64,7 +64,7 @@ def check_plan(done: Performance, card: Card) -> list[str]:
     checks = {
         "Memory is beyond the plan": done.peak <= plan.tensor_bytes,
         "The plan's memory is more than 5% above what is used": plan.tensor_bytes <= 1.05 * done.peak,
-        "The planner and the start disagree on the streams": plan.slots == done.ready.slots,
-        "The planner's time is more than 5% off": abs(planned_ms / chunk_ms(done.new_moves, card) - 1) <= 0.05,
+        # Both use the same rates, so this checks the planner's counts and says nothing about speed.
+        "The planner counts other work than ran": abs(planned_ms / chunk_ms(done.new_moves, card) - 1) <= 0.05,
     }
     return [problem for problem, holds in checks.items() if not holds]

@@ -26,7 +26,7 @@ class Launch:
         if self.family == "exchange":
             return cost.exchanges_ms(card, self.bytes)
         arithmetic = self.flops and cost.arithmetic_ms(card, self.family, self.number_type, self.flops, self.rows)
-        return max(arithmetic, cost.passes_ms(card, self.bytes))
+        return cost.LAUNCH_MS + max(arithmetic, cost.passes_ms(card, self.bytes))
 
 
 class Wait(NamedTuple):
@@ -37,7 +37,23 @@ class Stage(NamedTuple):
     name: str
 
 
-Entry = Launch | Wait | Stage
+class HostRead(NamedTuple):
+    """The host asked for a value, and so waited for the card."""
+
+    operator: str
+
+
+Entry = Launch | Wait | Stage | HostRead
+
+
+def check_capture(tape: list[Entry]) -> None:
+    """Raise what CUDA would, had this been recorded as a graph."""
+    for entry in tape:
+        if isinstance(entry, HostRead):
+            raise RuntimeError(f"{entry.operator} reads a value on the host, which a graph cannot")
+    exchanges = {entry for entry in tape if isinstance(entry, Launch) and entry.family == "exchange"}
+    if exchanges - {entry.exchange for entry in tape if isinstance(entry, Wait)}:
+        raise RuntimeError("a graph ends with an exchange that nothing has waited for")
 
 
 @dataclass
@@ -66,7 +82,7 @@ def play(tape: list[Entry], card: Card) -> dict[tuple[str, str, str], Total]:
             arrival, total = arrivals[entry.exchange]
             total.ms += max(arrival - now, 0)
             now = max(arrival, now)
-        else:
+        elif isinstance(entry, Launch):
             total, ms = totals.setdefault((stage, entry.family, entry.name), Total()), entry.ms(card)
             total.launches += 1
             total.bytes += entry.bytes

@@ -1,7 +1,7 @@
 """Device memory whose addresses outlive a stream, as CUDA graphs need."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -40,14 +40,27 @@ class Buffers:
         """A copy to a GPU is only asynchronous from pinned memory."""
         return value.contiguous().pin_memory() if self.device.type == "cuda" and value.is_cpu else value
 
+    def tensors(self) -> list[Tensor]:
+        """All the memory that is held."""
+        return [*self._home.values(), *self._spill.values()]
+
     def allocate_like(self, other: "Buffers") -> None:
         for name, tensor in other._home.items():
             self.get(name, tensor.shape, tensor.dtype)
 
+    def contents(self) -> dict[Hashable, Tensor]:
+        """Every tensor. A replayed graph uses some without asking for them, so one that was not asked for is whole."""
+        return {name: self._latest.get(name, whole) for name, whole in self._home.items()}
+
     def copy_from(self, other: "Buffers") -> None:
-        """Take over the contents of every tensor that `other` has in use."""
-        for name, tensor in other._latest.items():
+        for name, tensor in other.contents().items():
             self.get(name, tensor.shape, tensor.dtype).copy_(tensor)
+
+    def free(self, names: Iterable[Hashable]) -> None:
+        """Only where no graph has been recorded, since these names will get new addresses."""
+        for name in names:
+            for store in (self._home, self._spill, self._latest):
+                store.pop(name, None)
 
     def trim(self) -> None:
         self._spill.clear()

@@ -21,6 +21,7 @@ def choose_kernels(
     capability = torch.cuda.get_device_capability(device)
     candidates = allowed_attention(config, capability)
     problem = Problem.steady(spec, config.largest, config.ranks, cache_dtype(config), device)
+    problem = problem._replace(in_graph=not config.eager)
     file = times_file(config.home / "cache", torch.cuda.get_device_name(device), candidates, problem)
     name, reason = fastest_attention(candidates, problem, file, gather)
     torch.cuda.empty_cache()

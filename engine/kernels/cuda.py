@@ -6,9 +6,11 @@ from torch import Tensor, nn
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
 from worldreel.engine.kernels import Kernels, reference
-from worldreel.engine.kernels.attention import Candidates, attention_kernels
+from worldreel.engine.kernels.attention import LOSSY, Candidates, attention_kernels
 from worldreel.engine.kernels.fp8 import FP8
 from worldreel.engine.ledger.memory import FP8_CAPABILITY
+
+DECODER_TYPES = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def feed_forward(ffn: nn.Sequential, x: Tensor) -> Tensor:
@@ -26,7 +28,8 @@ def allowed_attention(config: EngineConfig, capability: tuple[int, int]) -> Cand
         raise InputError(
             f"{config.attention} is not installed or does not run on this GPU; try {', '.join(available)}", "attention"
         )
-    allowed = {name: load for name, load in available.items() if config.attention in ("auto", name)}
+    names = [name for name in available if name not in LOSSY] if config.attention == "auto" else [config.attention]
+    allowed = {name: available[name] for name in names}
     if config.fp8_attention and "flash3" not in allowed:
         raise InputError("needs FlashAttention-3 on a Hopper GPU: install the `flash` extra", "fp8_attention")
     return {"flash3": allowed["flash3"]} if config.fp8_attention else allowed
@@ -50,11 +53,11 @@ def cuda_kernels(config: EngineConfig, capability: tuple[int, int], attention_na
         vae=vae_triton.CUDA_VAE,
         dtype=torch.bfloat16,
         cache_dtype=cache_dtype(config),
-        decoder_dtype=torch.bfloat16 if fast else torch.float32,
+        decoder_dtype=DECODER_TYPES[config.half_decoder],
         fp8_linear=fp8,
         compile=not config.eager,
         graphs=not config.eager,
         overlap=config.overlap,
         fold_text=False,
-        summary="This GPU has no FP8, so `fast` is a BF16 decoder beside the DiT of `exact`." * (fast and not fp8),
+        summary="This GPU has no FP8, so `fast` is a 16-bit decoder beside the DiT of `exact`." * (fast and not fp8),
     )

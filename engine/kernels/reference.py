@@ -36,7 +36,7 @@ def store_kv(received: Tensor, ring: Tensor, slots: Tensor) -> None:
     """Write a chunk's keys and values into their slots, leaving out the ranks' padding.
 
     received: [ranks, frames, tokens per rank, parts, heads, head_dim], where k and v are the last two parts
-    ring: [2, window, tokens, heads, head_dim]
+    ring: [2, window, tokens, heads, head_dim], where there may be a gap between the keys and the values
     """
     kv = received[:, :, :, -2:].permute(3, 1, 0, 2, 4, 5).flatten(2, 3)[:, :, : ring.shape[2]]
     ring.view(torch.int32).index_copy_(1, slots, kv.view(torch.int32))  # as words, so that any type works

@@ -43,13 +43,13 @@ def pack_qkv(projected: Tensor, gains: Tensor, rope: Tensor, eps: float, packed:
     )
 
 
-@triton.jit(do_not_specialize=["frames", "share", "tokens", "window", "parts"])
+@triton.jit(do_not_specialize=["frames", "share", "tokens", "part_rows", "parts"])
 def store_kv_kernel(  # type: ignore[no-untyped-def]
-    received, ring, slots, frames, share, tokens, window, parts, WORDS: tl.constexpr, BLOCK: tl.constexpr
+    received, ring, slots, frames, share, tokens, part_rows, parts, WORDS: tl.constexpr, BLOCK: tl.constexpr
 ):
     token, frame, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     source = (((token // share) * frames + frame) * share + token % share) * parts + parts - 2 + part
-    target = (part * window + tl.load(slots + frame)) * tokens + token
+    target = part * part_rows + tl.load(slots + frame) * tokens + token
     word = tl.arange(0, BLOCK)
     value = tl.load(received + source.to(tl.int64) * WORDS + word, mask=word < WORDS)
     tl.store(ring + target * WORDS + word, value, mask=word < WORDS)
@@ -58,8 +58,17 @@ def store_kv_kernel(  # type: ignore[no-untyped-def]
 def store_kv(received: Tensor, ring: Tensor, slots: Tensor) -> None:
     received, ring = received.view(torch.int32), ring.view(torch.int32)
     _, frames, share, parts = received.shape[:4]
-    _, window, tokens, heads, head_words = ring.shape
+    _, _, tokens, heads, head_words = ring.shape
     words = heads * head_words
     store_kv_kernel[tokens, frames, 2](
-        received, ring, slots, frames, share, tokens, window, parts, words, triton.next_power_of_2(words)
+        received,
+        ring,
+        slots,
+        frames,
+        share,
+        tokens,
+        ring.stride(0) // words,
+        parts,
+        words,
+        triton.next_power_of_2(words),
     )

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from worldreel.engine.kernels.winograd import Library, through_blas
+
 
 class Terms(NamedTuple):
     """An activation, value + skip + bias, whose additions are left to the kernel that reads it next."""
@@ -22,6 +24,10 @@ class Terms(NamedTuple):
             if term is not None:
                 self.value.add_(term)
         return self.value
+
+    def part(self, *index: slice) -> "Terms":
+        """A view of some of its pixels."""
+        return Terms(self.value[index], self.bias, None if self.skip is None else self.skip[index])
 
 
 def convolve(
@@ -52,6 +58,10 @@ def fill_window(x: Terms, gamma: Tensor | None, history: Tensor | None, window: 
         F.silu(channel_norm(value, gamma, out=new), inplace=True)
     elif x.bias is None:
         new.copy_(value)
+    move_history(history, window)
+
+
+def move_history(history: Tensor | None, window: Tensor) -> None:
     if history is not None:
         window[: len(history)] = history
         history.copy_(window[-len(history) :])
@@ -65,4 +75,7 @@ class VaeKernels:
     late_bias: bool = False  # `fill_window` adds biases, since cuDNN would take a pass of its own over each output
     half_history: bool = False  # normalised fp32 history is kept in FP16, which has the 10 bits that TF32 reads of it
     encode_singly: bool = False  # the encoder's full-size layers, which set a card's peak memory, go frame by frame
+    free_encoder_history: bool = False  # once a stream is done with it, which CUDA graphs would not allow
+    skip_zero_history: bool = False  # a stream's first frame meets only the last of a convolution's three taps in time
     winograd: bool = False  # for the convolutions that `vae_layout.suits_winograd`, in fp32
+    winograd_library: Library = through_blas

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
 from worldreel.engine.kernels import reference
 from worldreel.engine.kernels.attention import (
@@ -13,10 +14,13 @@ from worldreel.engine.kernels.attention import (
     Problem,
     attention_error,
     attention_kernels,
+    error_limit,
     fastest_attention,
     times_file,
 )
+from worldreel.engine.kernels.cuda import allowed_attention
 from worldreel.engine.kernels.fp8 import FP8
+from worldreel.engine.shapes import fp8_splits
 
 PROBLEM = Problem(queries=12, keys=96, heads=2, head_dim=16, dtype=torch.float32, device=torch.device("cpu"))
 
@@ -52,11 +56,25 @@ def test_the_choice_is_remembered_for_its_card_but_checked_again(tmp_path):
 
 def test_ranks_agree_on_what_suits_the_slowest(tmp_path):
     def gather(mine):
-        theirs = {"flash3": torch.inf, "cudnn": 9, "flash2": 1, "sdpa": 1}
+        theirs = {"flash3": torch.inf, "cudnn": 9, "flash2": 1, "sdpa": 1, "sage": torch.inf}
         return torch.stack([mine, mine.new_tensor([theirs[name] for name in NAMES])])
 
     name, reason = choose({"flash3": taking(1), "cudnn": taking(2), "sdpa": taking(3)}, tmp_path, gather)
     assert name == "sdpa" and "flash3 fails on another rank" in reason
+
+
+def test_sage_attention_runs_only_when_named_and_leaves_the_keys_alone(tmp_path, monkeypatch):
+    (tmp_path / "sageattention.py").write_text("def sageattn(q, k, v, tensor_layout):\n    k -= 1\n    return q")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "sageattention", raising=False)
+    assert "sage" not in allowed_attention(EngineConfig(), (12, 0))
+    (load,) = allowed_attention(EngineConfig(attention="sage"), (12, 0)).values()
+    q, k, v = PROBLEM.inputs()
+    load()(q, k, v)
+    assert torch.equal(k, PROBLEM.inputs()[1])
+    with pytest.raises(InputError, match=r"^attention: sage errs by .* the limit is 0.08"):
+        choose({"sage": load}, tmp_path)
+    del sys.modules["sageattention"]
 
 
 def test_a_package_that_only_has_flash_attentions_name_is_passed_over(tmp_path, monkeypatch):
@@ -67,18 +85,37 @@ def test_a_package_that_only_has_flash_attentions_name_is_passed_over(tmp_path, 
     assert name == "sdpa" and "flash2 raised AttributeError" in reason
 
 
-def test_a_short_accumulator_shows_only_over_a_long_window():
-    def truncating(q, k, v):
-        """Keeps 14 bits of the running sum, as Hopper's FP8 units do, and adds 32 keys at a time."""
-        scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) / q.shape[-1] ** 0.5
-        total = torch.zeros(q.shape)
-        for weights, values in zip(scores.softmax(-1).split(32, dim=-1), v.float().split(32), strict=True):
-            total += torch.einsum("hqk,khd->qhd", weights, values)
-            total.view(torch.int32).bitwise_and_(-1 << 10)
-        return total
+def hopper_dot(weights, values):
+    """[queries, keys] by [keys, dim] as Hopper's FP8 unit adds, which Microsoft's MMA-Sim describes.
 
-    short, long = (attention_error(truncating, PROBLEM._replace(keys=keys, dtype=FP8)) for keys in (700, 28_080))
-    assert short < 1e-3 and long > 1e-2
+    It takes 32 products at a time, and cuts each towards zero 13 bits below the largest exponent, the sum's included.
+    """
+    total = torch.zeros(len(weights), 1, values.shape[1])
+    for products in (weights[:, :, None] * values).split(32, dim=1):
+        terms = torch.cat([total, products], dim=1)
+        unit = torch.exp2(terms.abs().amax(1, keepdim=True).clamp_min(1e-30).log2().floor() - 13)
+        total = ((terms / unit).trunc() * unit).sum(1, keepdim=True)
+    return total[:, 0]
+
+
+def hopper_fp8_attention(splits):
+    def attention(q, k, v):
+        out = torch.zeros(q.shape)
+        for head in range(q.shape[1]):
+            scores = q[:, head].float() @ k[:, head].float().T / q.shape[-1] ** 0.5
+            for part, values in zip(scores.chunk(splits, 1), v[:, head].float().chunk(splits), strict=True):
+                top = part.amax(1, keepdim=True)
+                weights = (256 * (part - top).exp()).to(FP8).float()
+                out[:, head] += hopper_dot(weights, values) / 256 * (top - scores.logsumexp(1, keepdim=True)).exp()
+        return out
+
+    return attention
+
+
+def test_fp8_attention_passes_under_hoppers_adder_only_because_it_is_split():
+    problem = PROBLEM._replace(keys=28_080, head_dim=4, dtype=FP8)
+    whole, split = (attention_error(hopper_fp8_attention(n), problem) for n in (1, fp8_splits(problem.keys)))
+    assert split < LIMITS[FP8] < whole
 
 
 @pytest.mark.gpu
@@ -88,5 +125,5 @@ def test_on_a_gpu_each_kernel_is_right_over_a_full_window(name, dtype):
     available = attention_kernels(torch.cuda.get_device_capability())
     if name not in available or (dtype == FP8 and name != "flash3"):
         pytest.skip("not available here")
-    problem = Problem(4680, 28_080, 10, 128, dtype, torch.device("cuda"))
-    assert attention_error(available[name](), problem) < (0.06 if dtype == FP8 else LIMITS[dtype])
+    problem = Problem(4680, 28_080, 10, 128, dtype, torch.device("cuda"), in_graph=True)
+    assert attention_error(available[name](), problem) < (0.06 if dtype == FP8 else error_limit(name, dtype))

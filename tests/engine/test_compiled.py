@@ -10,18 +10,22 @@ from torch.utils._pytree import tree_leaves
 from tests.harness import QUICK
 from tests.in_process import CONFIG, Case, Rollout, error, latents_only, levels
 from worldreel.engine.checkpoints.find import find_model
-from worldreel.engine.config import PresetOptions
 from worldreel.engine.device.graphs import cuda_recorder
 from worldreel.engine.inputs.controls import Event
 from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.kernels import Kernels
 from worldreel.engine.kernels.choose import choose_kernels
 from worldreel.engine.kernels.fp8 import FP8
+from worldreel.engine.ranks.direct import run_chunk
 from worldreel.engine.ranks.warmup import warm_up
 from worldreel.engine.shapes import Size
 
 SIZE, SMALL = Size(96, 64), Size(32, 32)
 BF16 = Kernels(dtype=torch.bfloat16, cache_dtype=torch.bfloat16, fold_text=False)
+
+
+def held_tensors(runtime):
+    return [tensor for buffers in (runtime.workspace, *runtime.slots.values()) for tensor in buffers.tensors()]
 
 
 class Tape(TorchDispatchMode):
@@ -30,9 +34,7 @@ class Tape(TorchDispatchMode):
     def __init__(self, work, runtime):
         super().__init__()
         self.calls = []
-        state = [
-            tensor for buffers in (runtime.workspace, *runtime.slots.values()) for tensor in buffers._home.values()
-        ]
+        state = held_tensors(runtime)
         before = [tensor.clone() for tensor in state]
         with self:
             work()
@@ -61,7 +63,7 @@ def watch_keys(graphs):
 
 def walk(runtime, size, slot=0):
     """Fills the window, rolls it, and switches its prompt."""
-    rollout = Rollout(runtime, slot, size=size, keys=list("wasdjlww" * 3))
+    rollout = Rollout(runtime, slot, size=size, actions=list("wasdjlww" * 3))
     for chunk in range(4):
         if chunk == 3:
             rollout.controls.push(Event("switch", 0, prompt=read_prompt(runtime.spec, "the night")))
@@ -80,14 +82,57 @@ def test_graphs_of_every_size_and_slot_give_the_eager_frames():
     eager, runtime = (short_window(Kernels(fold_text=False)) for _ in range(2))
     small, wide = Size(16, 16), Size(32, 16)  # the second needs larger buffers, as some photographs do
     warm_up(runtime, small, 2, lambda work: Tape(work, runtime), recorded=[wide])
+    addresses = [tensor.data_ptr() for tensor in held_tensors(runtime)]
     Rollout(runtime, size="16x32").step()  # another size has no graphs, and must not disturb them
     runtime.close(0)
     for size, slot, eager_runs in ((small, 0, 0), (wide, 1, 2)):  # the second has none for a half-full window
         keys = watch_keys(runtime.graphs)
         for (frames, latents), expected in zip(walk(runtime, size, slot), walk(eager, size), strict=True):
             assert error(latents, expected[1]) < 1e-6 and levels(frames, expected[0]) == 0
-            assert not runtime.slots[slot]._spill and not runtime.workspace._spill
+            assert [tensor.data_ptr() for tensor in held_tensors(runtime)] == addresses
         assert keys and sum(not runtime.graphs.has(key) for key in keys) == eager_runs
+
+
+def use_slot(runtime, slot, size):
+    """Leaves another world's history in it."""
+    stranger = Rollout(runtime, slot, size=size, prompt="the night", seed=9, actions=list("s" * 6))
+    stranger.step(), stranger.step()
+    runtime.close(slot)
+
+
+def check_a_fork_and_a_restore(runtime, size, chunks):
+    """Both go into a slot that another stream has used, after `chunks`, and must go on as their source does."""
+    source, kept = Rollout(runtime, size=size, actions=list("wasdjl" * 8)), []
+    for _ in range(chunks):
+        source.step()
+        kept.append((source.flat_motions, source.decoded.state))
+
+    use_slot(runtime, 1, size)
+    fork = Rollout(runtime, 1, size=size)
+    fork.stream.copy_from(source.stream)
+    frames, latents = source.step(), source.latents.clone()
+    assert levels(run_chunk(runtime, 1, source.flat_motions).frames, frames) == 0
+    assert torch.equal(source.latents, latents)  # the workspace holds the fork's
+    runtime.close(1)
+
+    use_slot(runtime, 1, size)
+    restored = Rollout(runtime, 1, size=size)
+    restored.stream.new_text = runtime.prompts.encode(read_prompt(runtime.spec, "a lake").ids)
+    for chunk, (motions, state) in enumerate(kept):
+        list(runtime.recall(1, chunk, motions, bytearray(state)))
+        list(runtime.decode(show=False))
+        runtime.commit()
+        runtime.finish()()
+    assert levels(run_chunk(runtime, 1, source.flat_motions).frames, frames) == 0
+    assert torch.equal(source.latents, latents)
+    runtime.close(0), runtime.close(1)
+
+
+@torch.no_grad()
+def test_under_graphs_a_fork_and_a_restore_keep_nothing_of_their_slot():
+    runtime, size = short_window(Kernels(fold_text=False)), Size(16, 16)
+    warm_up(runtime, size, 2, lambda work: Tape(work, runtime))
+    check_a_fork_and_a_restore(runtime, size, 1)
 
 
 @pytest.mark.slow
@@ -104,7 +149,11 @@ def test_replayed_graphs_give_the_golden_rollout():
     assert keys and all(map(runtime.graphs.has, keys))
 
 
-@pytest.mark.parametrize("kernels", [BF16, replace(BF16, fp8_linear=True, cache_dtype=FP8)], ids=["exact", "fast"])
+@pytest.mark.parametrize(
+    "kernels",
+    [BF16, pytest.param(replace(BF16, fp8_linear=True, cache_dtype=FP8), marks=pytest.mark.slow)],
+    ids=["exact", "fast"],
+)
 @torch.no_grad()
 def test_nothing_is_traced_after_the_warm_up(kernels):
     eager, traced = list(walk(latents_only(short_window(kernels)), SMALL)), []
@@ -116,7 +165,7 @@ def test_nothing_is_traced_after_the_warm_up(kernels):
         for (_, latents), (_, expected) in zip(walk(runtime, SMALL), eager, strict=True):
             assert error(latents, expected) < 1e-6
         Rollout(runtime, slot=1, size="48x16").step()
-        Rollout(runtime, slot=2, size=SMALL, preset=PresetOptions(chunk_frames=2, steps=2)).step()
+        Rollout(runtime, slot=2, size=SMALL, chunk_frames=2, steps=2).step()
     assert len(traced) == 3
 
 
@@ -146,9 +195,21 @@ def test_on_a_gpu_graphs_equal_eager_and_both_pass_the_golden_check(name, tmp_pa
 def test_on_a_gpu_a_chunk_waits_only_for_its_events(tmp_path):
     runtime = Case("path").runtime(gpu_kernels(tmp_path), "cuda:0")
     warm_up(runtime, SIZE, 1, cuda_recorder())
-    rollout = Rollout(runtime, keys=list("wasdjl" * 5))
+    rollout = Rollout(runtime, actions=list("wasdjl" * 5))
+    # The text encoder ends in a copy to the host, which is why a rank gives it a thread of its own.
+    sample = rollout.controls.sample(0)
+    rollout.stream.new_text = runtime.prompts.encode(sample.prompt.ids)
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert all(rollout.step().any() for _ in range(11))
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_on_a_gpu_a_fork_and_a_restore_keep_nothing_of_their_slot(tmp_path):
+    runtime = Case("path").runtime(gpu_kernels(tmp_path), "cuda:0")
+    warm_up(runtime, SIZE, 2, cuda_recorder())
+    for chunks in (1, 11):  # while the image is still being encoded, and after
+        check_a_fork_and_a_restore(runtime, SIZE, chunks)

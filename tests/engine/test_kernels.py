@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.in_process import Case, Rollout, error, latents_only
-from worldreel.engine.config import EngineConfig, PresetOptions
+from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
 from worldreel.engine.kernels import Kernels, cpu, cuda, fp8, reference
 from worldreel.engine.models.dit import Block, Linear
@@ -61,7 +61,7 @@ def test_store_kv(dtype, ranks, tokens, parts):
 def test_a_chunk_is_the_same_with_the_triton_kernels():
     ours = Kernels(pack_qkv=triton_ops.pack_qkv, store_kv=triton_ops.store_kv)
     runtimes = (latents_only(Case("keys").runtime(kernels, DEVICE)) for kernels in (ours, Kernels()))
-    rollouts = [Rollout(runtime, size="32x16", preset=PresetOptions(steps=1, chunk_frames=2)) for runtime in runtimes]
+    rollouts = [Rollout(runtime, size="32x16", steps=1, chunk_frames=2) for runtime in runtimes]
     for rollout in rollouts:
         rollout.step()
     assert error(rollouts[0].latents, rollouts[1].latents) < 1e-5
@@ -113,7 +113,7 @@ def test_some_outputs_of_a_layer_equal_those_of_the_whole():
 @pytest.mark.parametrize(
     "kernel, device, dtype, limit",
     [
-        (cpu.feed_forward, "cpu", torch.float32, 1e-6),
+        (cpu.plain_feed_forward, "cpu", torch.float32, 1e-6),
         # On a CPU this operator has GELU's erf form, which is within BF16's rounding of the other.
         (cuda.feed_forward, DEVICE, torch.bfloat16, 1e-2),
     ],
@@ -152,6 +152,14 @@ def test_fast_is_what_the_card_can_do(capability, fp8_linear):
     kernels = cuda.cuda_kernels(EngineConfig(precision="fast"), capability, "cudnn")
     assert (kernels.fp8_linear, kernels.decoder_dtype) == (fp8_linear, torch.bfloat16)
     assert ("no FP8" in kernels.summary) != fp8_linear
+
+
+def test_an_fp16_decoder_is_for_a_gpu_in_either_precision():
+    for precision in ("exact", "fast"):
+        config = EngineConfig(precision=precision, fp16_decoder=True)
+        assert cuda.cuda_kernels(config, (12, 0), "cudnn").decoder_dtype == torch.float16
+        with pytest.raises(InputError, match=r"^fp16_decoder: .* needs a GPU"):
+            cpu.cpu_kernels(config, bf16=True)
 
 
 def test_fast_is_refused_on_a_cpu_without_bf16():

@@ -1,5 +1,7 @@
 """The VAE's kernels against their definitions: on the GPU if there is one, or else in Triton's interpreter."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,11 +41,23 @@ def test_fill_window(frames, channels, halo, dtype, history_dtype, given):
     torch.testing.assert_close(run(fused.fill_window, dtype), run(vae.fill_window, torch.float32))
 
 
-@pytest.mark.parametrize("frames, height, width, halo", [(4, 8, 12, 0), (2, 1, 1, 1), (2, 6, 5, 1), (4, 18, 190, 0)])
-def test_winograd_equals_the_direct_convolution(frames, height, width, halo):
-    """Among the sizes are part tiles, and several strips of which the last is short."""
+@pytest.mark.parametrize("library", [winograd.through_blas, winograd.through_onednn])
+@pytest.mark.parametrize(
+    "frames, height, width, halo",
+    [(4, 8, 12, 0), (2, 1, 1, 1), (2, 6, 5, 1), (4, 18, 150, 0), (4, 5, 1041, 1), (2, 23, 120, 1)],
+)
+def test_winograd_equals_the_direct_convolution(frames, height, width, halo, library):
+    """Among the sizes are part tiles, several strips of which the last is short, and rows of several blocks."""
     torch.manual_seed(0)
     window, weight = torch.randn(2 + frames, height, width + 2 * halo, 8), torch.randn(12, 8, 3, 3, 3)
     bias = torch.randn(12)
     direct = F.conv3d(window.movedim(-1, 0).double(), weight.double(), bias.double(), padding=(0, 1, 1 - halo))
-    assert error(winograd.convolve(window, winograd.transform_weight(weight), bias, halo), direct.movedim(0, -1)) < 2e-6
+    in_space = winograd.prepare(weight, library, math.prod(winograd.block_of(frames, height, width)))
+    out = torch.full((frames, height, width, 12), torch.nan)
+
+    def fill(rows, strip):
+        assert out[:, rows].isnan().all()  # so the result may take the input's place
+        strip[:, :, 1 - halo : 1 + width + halo] = window[:, rows]
+
+    winograd.convolve(fill, 8, in_space, bias, out)
+    assert error(out, direct.movedim(0, -1)) < 2e-6
