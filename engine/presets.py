@@ -1,12 +1,13 @@
 """The sampler's schedule and the window's shape, as data."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from worldreel.engine.errors import InputError
 
 # The image fades from the VAE encoder's history: its output is constant from this many latent frames on.
 CONDITION_FRAMES = 30
+MIN_SHIFT = 1e-6  # far below this, the schedule's formula divides by zero
 
 
 class Level(NamedTuple):
@@ -28,6 +29,8 @@ class Preset:
     shift: float
     points: tuple[float, ...] = ()  # the noise levels before the shift; none if the schedule is a fixed table
     steps: int = 4  # how many of the timesteps are used
+    # Keys that chunk 0 leaves beside the window for good. Not in the repr, by which stored batches know a preset.
+    reference_tokens: int = field(default=0, repr=False)
 
     @property
     def schedule(self) -> list[Level]:
@@ -38,7 +41,8 @@ class Preset:
 
     @property
     def sink_chunks(self) -> int:
-        return -(-self.sink // self.chunk_frames)
+        """How many chunks from the start leave keys that are never evicted."""
+        return max(-(-self.sink // self.chunk_frames), int(self.reference_tokens > 0))
 
     def ring_slot(self, frame: int) -> int:
         """Where a latent frame's keys live. Past the window, it replaces the oldest frame after the sink."""
@@ -47,6 +51,13 @@ class Preset:
     def visible_frames(self, chunk: int) -> int:
         """The ring fills from the front, so a chunk sees its first this-many slots."""
         return min((chunk + 1) * self.chunk_frames, self.window)
+
+    def visible_keys(self, chunk: int, frame_tokens: int) -> int:
+        return self.reference_tokens + self.visible_frames(chunk) * frame_tokens
+
+    def as_dict(self) -> dict[str, Any]:
+        """For reports. Earlier clients make a `Preset` of it, so it mentions references only where there are some."""
+        return {name: value for name, value in vars(self).items() if value or name != "reference_tokens"}
 
     @property
     def first_steady_chunk(self) -> int:
@@ -76,6 +87,7 @@ PRESETS = {
     # Its authors evict nothing. This window does the same for 81 video frames, and --window extends that.
     "v1": replace(shifted(10, (1, 0.821, 0.642, 0.321)), window=21),
     "self-forcing": replace(shifted(5), sink=0, window=21),
+    "abot": replace(shifted(5), sink=0, window=21),
 }
 
 
@@ -95,6 +107,8 @@ def override(
 ) -> Preset:
     if shift not in (None, preset.shift) and not preset.points:
         raise InputError("this preset's schedule is a fixed table, and cannot be shifted", "shift")
+    if shift is not None and shift < MIN_SHIFT:
+        raise InputError(f"must be at least {MIN_SHIFT:f}", "shift")
     schedule = preset if shift is None or shift == preset.shift else shifted(shift, preset.points)
     preset = replace(
         schedule,
@@ -102,6 +116,7 @@ def override(
         window=window or preset.window,
         chunk_frames=chunk_frames or preset.chunk_frames,
         steps=steps or preset.steps,
+        reference_tokens=preset.reference_tokens,
     )
     if preset.steps > len(preset.timesteps):
         raise InputError(f"can be at most {len(preset.timesteps)}, which this model was distilled for", "steps")

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 
 from worldreel.engine.checkpoints.find import find_model
-from worldreel.engine.checkpoints.tiny_decoder import tiny_shapes
+from worldreel.engine.checkpoints.tiny_decoder import TinyFile, tiny_shapes
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.buffers import Buffers
 from worldreel.engine.device.group import Group
 from worldreel.engine.kernels.vae import VaeKernels
 from worldreel.engine.models.vae_layers import VaeState
 from worldreel.engine.ranks.load import load_vae
-from worldreel.engine.shapes import Size, vae_columns
+from worldreel.engine.shapes import WAN21_LATENTS, Grid, Size, VaeShape
 
 HERE = Path(__file__).parent
 EXPECTED = HERE / "data/tiny-decoder.npy"  # [9, 16, 48, 3] in [0, 1]
@@ -29,7 +29,8 @@ CPU = torch.device("cpu")
 def seeded_weights():
     """In FP16, with an encoder's tensor and a growth layer's extra rows, as published files may have."""
     random, weights = np.random.RandomState(0), {"encoder.0.weight": torch.zeros(64, 3, 3, 3)}
-    for name, shape in sorted((tiny_shapes() | {"7.conv.weight": (512, 256, 1, 1)}).items()):
+    shapes = tiny_shapes(TinyFile(None, "normalised"), VaeShape())
+    for name, shape in sorted((shapes | {"7.conv.weight": (512, 256, 1, 1)}).items()):
         scale = 0.1 if len(shape) == 1 else (3 / np.prod(shape[1:])) ** 0.5
         weights[f"decoder.{name}"] = torch.from_numpy(random.uniform(-scale, scale, shape)).half()
     weights["decoder.22.weight"] /= 4  # so that few pixels are clamped
@@ -43,7 +44,7 @@ def load(file, **options):
 
 
 def decode(vae, latents, group):
-    columns = vae_columns(Size(48, 16), group.size) or [6]
+    columns = Grid(Size(48, 16), WAN21_LATENTS).vae_columns(group.size) or [6]
     tails, strips = Buffers(CPU), latents.split(columns, dim=2)[group.rank].split(1)
     states = (VaeState(tails, index == 0, group, columns, VaeKernels()) for index in range(len(strips)))
     pixels = torch.cat([vae.decode(strip.contiguous(), state) for strip, state in zip(strips, states, strict=True)])

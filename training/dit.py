@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from training import latents
+from training.latents import PATCH_VALUES
 from training.prompts import TEXT_DIM
 from worldreel.engine.models.dit import Block, Dit
 from worldreel.engine.presets import shifted
-from worldreel.engine.shapes import PATCH_VALUES, DitShape
+from worldreel.engine.shapes import DitShape
 
 SHAPE = DitShape(heads=4, head_dim=40, layers=6, ffn_dim=384, text_dim=TEXT_DIM)
 PRESET = shifted(5.0)

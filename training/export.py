@@ -23,10 +23,13 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 CARD = Card(
     size=str(SIZE),
     prompt=PROMPT,
+    prompt_words=tuple(prompts.WORDS),
     description="A tiny model of a cartoon landscape; the words noon, sunset, night and snow change its look.",
     play_chunk_frames=1,
     lens=default_intrinsics(SIZE),
+    picture_lens=(world.FOCAL, world.FOCAL, world.WIDTH / 2, world.HORIZON),
     repaints=True,
+    events=("at noon", "at sunset", "at night", "in the snow"),
 )
 
 
@@ -97,7 +100,7 @@ def export(dit: Dit, flat: vae.FlatVAE, out: Path) -> None:
         "vae": ["diffusers", "AutoencoderKLWan"],
     }
     write_json(out / "model_index.json", index)
-    write_json(out / "worldreel.json", CARD.model_dump())
+    write_json(out / "worldreel.json", CARD.model_dump(exclude_none=True))
     write_start_images(out / "images")
 
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from training import world
+from worldreel.engine.shapes import WAN21_LATENTS
 
+PATCH_VALUES = 4 * WAN21_LATENTS.channels  # a token is 2x2 latent pixels
 ROWS, COLUMNS = world.HEIGHT // 8, world.WIDTH // 8
 
 # Channels 0-13: a field, and the points (column, row) of each 8x8 block at which it is sampled.

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from training import latents
 from training.dit import LATENT_SCALE, PRESET
-from worldreel.engine.shapes import PATCH_VALUES
+from training.latents import PATCH_VALUES
 
 NOISE = torch.tensor([1.0, 0.85, 0.85, 0.9])  # at each step, as a share of the sampler's
 BROAD_CUT = 0.4

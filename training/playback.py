@@ -53,10 +53,10 @@ class Trial:
             poses += [before.lerp(walks.advance(before, walks.move_of(keys)), part / 4) for part in (1, 2, 3, 4)]
         return torch.cat(poses)
 
-    def truth(self, frames: slice = slice(None), look: int | None = None) -> Tensor:
+    def truth(self, frames: slice = slice(None), look: int | None = None, scale: int = 1) -> Tensor:
         poses = self.poses()[frames]
         palette = world.PALETTES[[self.look if look is None else look]]
-        return to_pixels(world.render(self.scene.expand(len(poses), -1, -1, -1), poses, palette))
+        return to_pixels(world.render(self.scene.expand(len(poses), -1, -1, -1), poses, palette, scale))
 
 
 class Player:

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from worldreel import Engine
 
-ZOOM, BAR = 4, 26
+UPSCALE, BAR = 4, 26
 # The keys held, for how many chunks, and the prompt.
 SCRIPT = [
     ("w", 2, "noon"),
@@ -21,12 +21,12 @@ SCRIPT = [
 
 
 def captioned(frame: Image.Image, keys: str, prompt: str) -> Image.Image:
-    width, height = ZOOM * frame.width, ZOOM * frame.height
+    width, height = frame.size
     page = Image.new("RGB", (width, height + BAR))
-    page.paste(frame.resize((width, height), Image.Resampling.BICUBIC))
+    page.paste(frame)
     draw, font = ImageDraw.Draw(page), ImageFont.load_default(14)
     draw.text((8, height + BAR / 2), f'keys: {keys}    prompt: "{prompt}"', font=font, anchor="lm")
-    draw.text((width - 8, height + BAR / 2), f"demo model, {frame.width}x{frame.height}", font=font, anchor="rm")
+    draw.text((width - 8, height + BAR / 2), f"demo model, upscaled {UPSCALE}x", font=font, anchor="rm")
     return page
 
 
@@ -36,7 +36,7 @@ def main(
     seed: int = 0,
 ) -> None:
     pages = []
-    with Engine(model) as engine, engine.stream(seed=seed) as stream:
+    with Engine(model) as engine, engine.stream(seed=seed, upscale=UPSCALE) as stream:
         for keys, chunks, prompt in SCRIPT:
             stream.hold(keys)
             stream.set_prompt(prompt)

@@ -12,16 +12,17 @@ from torch import Tensor
 
 from training import latents, walks, world
 from training.dit import CHUNK, LATENT_SCALE, PRESET, SHAPE
+from training.latents import PATCH_VALUES
 from training.noise import add_noise, blur_look
 from worldreel.engine.inputs.camera import default_intrinsics
 from worldreel.engine.models.dit import to_patches
 from worldreel.engine.models.rays import pixel_directions
 from worldreel.engine.models.rope import rope_table
-from worldreel.engine.shapes import PATCH_VALUES, Size
+from worldreel.engine.shapes import WAN21_LATENTS, Grid, Size
 
 BATCH, GROUPS = 16, 8
 SIZE = Size(world.WIDTH, world.HEIGHT)
-TOKENS = SIZE.tokens
+TOKENS = Grid(SIZE, WAN21_LATENTS).tokens
 MEAN_RAYS = pixel_directions(SIZE, default_intrinsics(SIZE)).mean(-1)
 SINK_CHUNKS = PRESET.sink // CHUNK
 OLDER_CHUNKS = PRESET.window // CHUNK - 2  # the window, less the last chunk and the current one

@@ -74,19 +74,22 @@ def field(which: int, scenes: Tensor, poses: Tensor, rays: Tensor) -> Tensor:
     return (torch.baddbmm(phases, vectors, points.mT).sin() * weight).sum(1) * math.sqrt(2 / WAVES)
 
 
-def pixel_grid(step: int, column: float, row: float) -> Tensor:
+def pixel_grid(step: float, column: float, row: float) -> Tensor:
     """One point in each `step` x `step` block of the picture, at this offset from the block's corner."""
     return torch.cartesian_prod(torch.arange(0, HEIGHT, step) + row, torch.arange(0, WIDTH, step) + column).flip(1)
 
 
-def render(scenes: Tensor, poses: Tensor, palettes: Tensor) -> Tensor:
-    """Pictures [B, 3, H, W] in [-1, 1]."""
-    rays = directions(poses, pixel_grid(1, 0.5, 0.5))
+def render(scenes: Tensor, poses: Tensor, palettes: Tensor, scale: int = 1) -> Tensor:
+    """Pictures [B, 3, H, W] in [-1, 1].
+
+    `scale` draws the same picture with more pixels and sharper outlines. The ground fades with distance just as before.
+    """
+    rays = directions(poses, pixel_grid(1 / scale, 0.5 / scale, 0.5 / scale))
     ground, clouds, peaks, hills, up = (field(which, scenes, poses, rays)[:, None] for which in range(5))
     zenith, low_sky, cloud, peak, cap, hill, haze, deep, shallows, shore, meadow, heath, forest = palettes[
         ..., None
     ].unbind(1)
-    edge = 0.7 / FOCAL
+    edge = 0.7 / (scale * FOCAL)
 
     sky = low_sky.lerp(zenith, ramp(up, 0.0, 0.55))
     sky = sky.lerp(cloud, 0.3 * ramp(clouds, -2.0, 2.0) + 0.65 * ramp(clouds, 0.35, 0.75))
@@ -98,4 +101,4 @@ def render(scenes: Tensor, poses: Tensor, palettes: Tensor) -> Tensor:
     land = land.lerp(meadow, ramp(ground, -0.55, -0.3)).lerp(heath, 0.6 * ramp(ground, -0.3, 0.7))
     land = land.lerp(heath.lerp(forest, ramp(ground, 0.0, 1.8)), ramp(ground, 0.5, 0.7))
     land = land.lerp(haze, 0.8 * ramp(up, -0.22, 0.0))
-    return land.lerp(sky, ramp(up, -edge, edge)).unflatten(2, (HEIGHT, WIDTH))
+    return land.lerp(sky, ramp(up, -edge, edge)).unflatten(2, (scale * HEIGHT, scale * WIDTH))

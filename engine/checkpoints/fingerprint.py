@@ -5,6 +5,7 @@ a value which becomes zero, and training flips those of the values nearest to ze
 """
 
 import hashlib
+from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +24,12 @@ def fingerprint(tensors: Tensors) -> str:
         top_bytes = np.frombuffer(first_values(tensor), np.uint8)[tensor.itemsize - 1 :: tensor.itemsize]
         digest.update(f"{name}{list(tensor.shape)}".encode() + np.packbits(top_bytes >> 7).tobytes())
     return digest.hexdigest()[:16]
+
+
+def file_hash(path: Path) -> str:
+    """For a file that is small enough to be read whole."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def first_values(tensor: StoredTensor) -> bytes:

@@ -34,6 +34,9 @@ class HubRepository(Folder):
     def path(self, file: str) -> Path:
         return self.cached(file) or Path("hf:", self.name, file)
 
+    def address(self, file: str) -> str:
+        return str(self.cached(file) or f"hf://{self.name}@{self.commit}/{file}")
+
     def fetch(self, files: Sequence[str]) -> None:
         if lacking := [file for file in files if file not in self.files]:
             raise InputError(f"{self.name} has no {lacking[0]} at commit {self.commit}")

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from worldreel.engine.checkpoints.files import Checkpoint
 from worldreel.engine.checkpoints.locate import Place
 from worldreel.engine.checkpoints.published import PUBLISHED
+from worldreel.engine.checkpoints.recognise import KEY_ADAPTER
 from worldreel.engine.checkpoints.repository import Folder
+from worldreel.engine.checkpoints.tiny_decoder import PUBLISHED_LATENTS
 from worldreel.engine.errors import InputError
 
-ORIGINAL_VAE = "Wan2.1_VAE.pth"
+ORIGINAL_VAES = {"2.1": "Wan2.1_VAE.pth", "2.2": "Wan2.2_VAE.pth"}
 ORIGINAL_UMT5 = "models_t5_umt5-xxl-enc-bf16.pth"
 TOKENIZERS = ("tokenizer/tokenizer.json", "google/umt5-xxl/tokenizer.json")
 DIT_FOLDERS = ("transformer/", "transformers/", "")  # diffusers', the original 14B's, and everyone else's
@@ -51,7 +53,7 @@ class Part:
 
 
 class Base(NamedTuple):
-    """The parts that all these models share with Wan 2.1."""
+    """The parts that all these models share with Wan."""
 
     vae: Part
     umt5: Part
@@ -86,10 +88,20 @@ def find_dit(place: Place) -> Part:
     raise InputError(f"cannot find the DiT of {repository.name}: looked in {looked}")
 
 
+def is_whole_model(repository: Folder) -> bool:
+    """A DiT at the top of a folder usually stands for itself, but ABot-World keeps its DiT there beside its VAE."""
+    if any(repository.weights_in(folder) for folder in DIT_FOLDERS if folder):
+        return True
+    if not (files := repository.weights_in("")) or not repository.has(ORIGINAL_VAES["2.2"]):
+        return False
+    return any(name.endswith(KEY_ADAPTER) for name in repository.open(files).tensors)
+
+
 def pickles_in(repository: Folder, folder: str) -> list[str]:
     """The one checkpoint in a folder without safetensors, if there is any."""
     patterns = (f"{glob.escape(folder)}*.{suffix}" for suffix in ("pt", "pth", "ckpt", "gguf"))
-    files = [file for p in patterns for file in repository.matching(p) if file not in (ORIGINAL_VAE, ORIGINAL_UMT5)]
+    others = (*ORIGINAL_VAES.values(), ORIGINAL_UMT5, *(f"{name}.pth" for name in PUBLISHED_LATENTS))
+    files = [file for pattern in patterns for file in repository.matching(pattern) if file not in others]
     if len(files) > 1:
         raise InputError(f"cannot find the DiT of {repository.name}: name one of {', '.join(files)}")
     return files
@@ -99,14 +111,16 @@ def dit_config_of(repository: Folder) -> dict[str, Any]:
     return next(filter(None, (repository.read_json(folder + "config.json") for folder in DIT_FOLDERS)), {})
 
 
-def shared_parts(repository: Folder) -> tuple[Part, Part]:
-    """The VAE and the text encoder, each without files or config if it is not there."""
+def shared_parts(repository: Folder, vae_version: str = "2.1") -> tuple[Part, Part]:
+    """The VAE and the text encoder, each without files or config if it is not there. The version chooses between two
+    VAEs in one folder."""
 
-    def part(label: str, folder: str, original: str) -> Part:
+    def part(label: str, folder: str, *originals: str) -> Part:
         files, config = repository.weights_in(folder), repository.read_json(folder + "config.json")
-        return Part(label, repository, files or [original] * repository.has(original), config)
+        return Part(label, repository, files or list(filter(repository.has, originals))[:1], config)
 
-    return part("VAE", "vae/", ORIGINAL_VAE), part("text encoder", "text_encoder/", ORIGINAL_UMT5)
+    vae = part("VAE", "vae/", ORIGINAL_VAES[vae_version], *ORIGINAL_VAES.values())
+    return vae, part("text encoder", "text_encoder/", ORIGINAL_UMT5)
 
 
 def find_vae(place: Place) -> Part:
@@ -118,12 +132,12 @@ def find_vae(place: Place) -> Part:
     return named_part("VAE", place)
 
 
-def find_base(repository: Folder) -> Base | None:
+def find_base(repository: Folder, vae_version: str = "2.1") -> Base | None:
     """None if the repository has none of the three parts."""
-    vae, umt5 = shared_parts(repository)
+    vae, umt5 = shared_parts(repository, vae_version)
     tokenizers = [file for file in TOKENIZERS if repository.has(file)]
     present = {
-        f"VAE (vae/ or {ORIGINAL_VAE})": vae.files or vae.config,
+        f"VAE (vae/ or {ORIGINAL_VAES[vae_version]})": vae.files or vae.config,
         f"text encoder (text_encoder/ or {ORIGINAL_UMT5})": umt5.files or umt5.config,
         f"tokenizer ({' or '.join(TOKENIZERS)})": tokenizers,
     }

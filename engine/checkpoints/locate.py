@@ -10,6 +10,11 @@ from worldreel.engine.checkpoints.repository import Folder
 from worldreel.engine.errors import InputError
 
 DEMO = Path(__file__).parents[1] / "demo"
+SHORT_NAMES = {
+    "lingbot-14b": "robbyant/lingbot-world-v2-14b-causal-fast-diffusers",
+    "lingbot-1.3b": "robbyant/lingbot-world-v2-1.3b-causal-fast",
+    "abot-5b": "acvlab/ABot-World-0-5B-LF",
+}
 HUB_ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^/]+))?"
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".gguf", ".json")
 PART_FOLDER = re.compile(r"transformers?|transformer_causal|(low|high)_noise_model|vae|text_encoder")
@@ -57,9 +62,14 @@ def locate(name: str, is_whole: Callable[[Place], object]) -> Place:
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if name and os.path.lexists(path):
         return on_disk(path)
+    short, at, revision = name.partition("@")
+    name = SHORT_NAMES.get(short.lower(), short) + at + revision
     match = re.fullmatch(rf"hf://{HUB_ID}(/(?P<inside>.*))?", name) or re.fullmatch(f"{HUB_ID}(?P<inside>)", name)
     if not match or match["id"].endswith(WEIGHTS_SUFFIXES):
-        raise InputError(f"{name!r} is neither a folder nor a hub id (owner/name), nor a checkpoint or demo")
+        raise InputError(
+            f"{name!r} is neither a folder nor a hub id (owner/name), nor a checkpoint or demo, "
+            f"nor one of {', '.join(SHORT_NAMES)}"
+        )
     from worldreel.engine.checkpoints.hub import open_hub
 
     inside = (match["inside"] or "").strip("/")

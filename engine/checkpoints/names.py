@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from worldreel.engine.checkpoints.files import Checkpoint, StoredTensor
 from worldreel.engine.checkpoints.quantised import dequantised
-from worldreel.engine.checkpoints.recognise import UMT5, WAN_VAE, recognise, refuse_other, refuse_other_dit
+from worldreel.engine.checkpoints.recognise import UMT5, WAN_VAES, recognise, refuse_other, refuse_other_dit
 from worldreel.engine.errors import InputError
 
 Tensors = dict[str, StoredTensor]
@@ -51,9 +51,15 @@ def substitute(rules: list[tuple[str, str]], name: str) -> str:
 
 
 def vae_name(name: str) -> str:
-    if match := re.match(r"decoder\.upsamples\.(\d+)\.", name):
-        stage, layer = divmod(int(match[1]), 4)  # one flat list: three residual blocks, then an upsampler
-        name = f"decoder.up_blocks.{stage}.{f'resnets.{layer}' if layer < 3 else 'upsamplers.0'}.{name[match.end() :]}"
+    if match := re.match(r"(encoder|decoder)\.(down|up)samples\.(\d+)\.\2samples\.(\d+)\.", name):  # Wan 2.2's
+        part, direction, stage, index = match.groups()
+        rest = name[match.end() :]
+        layer = f"{direction}sampler" if rest.startswith(("resample.", "time_conv.")) else f"resnets.{index}"
+        name = f"{part}.{direction}_blocks.{stage}.{layer}.{rest}"
+    elif match := re.match(r"decoder\.upsamples\.(\d+)\.", name):
+        stage, index = divmod(int(match[1]), 4)  # one flat list: three residual blocks, then an upsampler
+        layer = f"resnets.{index}" if index < 3 else "upsamplers.0"
+        name = f"decoder.up_blocks.{stage}.{layer}.{name[match.end() :]}"
     return substitute(VAE_RULES, name)
 
 
@@ -69,8 +75,9 @@ def renamed(checkpoint: Checkpoint, rename: Callable[[str], str | None]) -> Tens
     return dequantised(tensors, checkpoint)
 
 
-def vae_tensors(checkpoint: Checkpoint) -> Tensors:
-    refuse_other(checkpoint, WAN_VAE)
+def vae_tensors(checkpoint: Checkpoint, version: str | None = None) -> Tensors:
+    """Of Wan's VAE in that version, or else in either."""
+    refuse_other(checkpoint, *([WAN_VAES[version]] if version else WAN_VAES.values()))
     return renamed(checkpoint, vae_name)
 
 

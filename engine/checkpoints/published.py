@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from worldreel.engine.checkpoints.locate import own_names
+from worldreel.engine.checkpoints.locate import SHORT_NAMES, own_names
 
 LINGBOT_BASE = "robbyant/lingbot-world-v2-14b-causal-fast"
 WAN_BASE = "Wan-AI/Wan2.1-T2V-1.3B"
@@ -27,6 +27,18 @@ LINGBOT_2 = Published(
     base=LINGBOT_BASE,
 )
 LINGBOT_1 = Published(r"lingbot-world-fast\b", "LingBot-World Fast (v1).", "v1")
+ABOT_IRIS = Published(
+    r"abot-world-.*\biris\b",
+    "ABot-World Iris",
+    refusal="its files and their licence have not been seen, and it is run in another way than its predecessor. "
+    "Use --model abot-5b",
+)
+ABOT = Published(
+    r"abot-world-0-5b-lf\b|^abot-5b$",
+    "ABot-World 5B. Its weights are reported to be Apache-2.0.",
+    "abot",
+    base=SHORT_NAMES["abot-5b"],
+)
 UNDISTILLED = Published(
     r"lingbot-world-(base|v2-[\d.-]+b-(causal-pretrain|bid|bidirectional))\b|\b(low|high)-noise\b|^transformer-causal$",
     "An undistilled model, such as LingBot-World's base, pretrain and bidirectional ones,",
@@ -56,7 +68,7 @@ KREA = Published(
     file="krea-realtime-video-14b.safetensors",
     refusal="it recomputes its context from re-encoded frames before every chunk",
 )
-PUBLISHED = (LINGBOT_2, LINGBOT_1, UNDISTILLED, SELF_FORCING, CAUSVID, LONGLIVE, KREA)
+PUBLISHED = (LINGBOT_2, LINGBOT_1, ABOT_IRIS, ABOT, UNDISTILLED, SELF_FORCING, CAUSVID, LONGLIVE, KREA)
 
 
 def by_name(aliases: Iterable[PurePath]) -> Published | None:

@@ -4,12 +4,13 @@ import re
 
 from worldreel.engine.checkpoints.files import Checkpoint, StoredTensor
 from worldreel.engine.errors import InputError
-from worldreel.engine.shapes import DIT_SHAPES, LATENT_CHANNELS
+from worldreel.engine.shapes import DIT_SHAPES, WAN21_LATENTS
 
-WAN_VAE, UMT5 = "Wan 2.1 VAE", "UMT5 encoder"
+WAN_VAES, UMT5 = {"2.1": "Wan 2.1 VAE", "2.2": "Wan 2.2 VAE"}, "UMT5 encoder"
+KEY_ADAPTER = "act_control_adapter.conv.weight"  # only ABot-World has it
 MARKERS = {  # two tensors that only this model has both of
-    ("encoder.downsamples.5.time_conv.weight", "conv2.weight"): f"{WAN_VAE} (original names)",
-    ("encoder.down_blocks.5.time_conv.weight", "post_quant_conv.weight"): f"{WAN_VAE} (diffusers names)",
+    ("encoder.downsamples.5.time_conv.weight", "conv2.weight"): "Wan 2.1 VAE (original names)",
+    ("encoder.down_blocks.5.time_conv.weight", "post_quant_conv.weight"): "Wan 2.1 VAE (diffusers names)",
     ("blocks.1.pos_embedding.embedding.weight", "token_embedding.weight"): f"{UMT5} (original names)",
     ("encoder.block.1.layer.0.SelfAttention.relative_attention_bias.weight", "encoder.final_layer_norm.weight"): (
         f"{UMT5} (transformers names)"
@@ -22,7 +23,7 @@ MARKERS = {  # two tensors that only this model has both of
     ("blocks.0.attn1.to_q.weight", "patch_embedding.weight"): "Wan DiT (diffusers names)",
 }
 LORA = re.compile(r"[._]lora[._](A|B|up|down)\.")
-WAN_SIZES = {(shape.dim, shape.layers): name.upper() for name, shape in DIT_SHAPES.items()}
+WAN_SIZES = {(shape.dim, shape.layers): name.rpartition("-")[2].upper() for name, shape in DIT_SHAPES.items()}
 
 
 def recognise(checkpoint: Checkpoint) -> dict[str, str]:
@@ -47,14 +48,16 @@ def wan_dit(tensors: dict[str, StoredTensor], prefix: str) -> str | None:
         return None
     if prefix + "patch_embedding_wancamctrl.weight" in tensors:
         return f"LingBot-World DiT, {size}"
-    return f"Wan {'text-to-video ' if channels == LATENT_CHANNELS else ''}DiT, {size}"
+    if prefix + KEY_ADAPTER in tensors:
+        return f"ABot-World DiT, {size}"
+    return f"Wan {'text-to-video ' if channels == WAN21_LATENTS.channels else ''}DiT, {size}"
 
 
-def refuse_other(checkpoint: Checkpoint, wanted: str) -> None:
+def refuse_other(checkpoint: Checkpoint, *wanted: str) -> None:
     """Refuse a checkpoint that is known to be something else. What is not known at all is judged by its tensors."""
     found = list(recognise(checkpoint).values())
     if found and not any(model.startswith(wanted) for model in found):
-        raise InputError(f"{checkpoint.name} holds a {found[0]}, not a {wanted}")
+        raise InputError(f"{checkpoint.name} holds a {found[0]}, not a {' or '.join(wanted)}")
 
 
 def refuse_other_dit(tensors: dict[str, StoredTensor], name: str) -> None:
@@ -62,9 +65,9 @@ def refuse_other_dit(tensors: dict[str, StoredTensor], name: str) -> None:
     if any(map(LORA.search, tensors)):
         raise InputError(f"{name} holds a LoRA; merge it into the model that it was trained on, and name the result")
     embedding = tensors.get("patch_embedding.weight")
-    takes_image = embedding is not None and embedding.shape[1:2] > (LATENT_CHANNELS,)
-    has_camera = any("cam" in key for key in tensors)
-    if (takes_image and not has_camera) or any(key.startswith(("img_emb.", "vace_blocks.")) for key in tensors):
+    takes_image = embedding is not None and embedding.shape[1:2] > (WAN21_LATENTS.channels,)
+    is_steered = any("cam" in key or key.startswith("act_control_adapter.") for key in tensors)
+    if (takes_image and not is_steered) or any(key.startswith(("img_emb.", "vace_blocks.")) for key in tensors):
         raise InputError(
             f"{name} holds one of Wan's own image-to-video or editing models, which is not supported: "
             "it has no camera layers, and is not causal"

@@ -26,6 +26,10 @@ class Folder:
         """Where a file is, once it has been fetched."""
         return self.root / file
 
+    def address(self, file: str) -> str:
+        """How an option would name a file, which need not have been fetched."""
+        return str(self.path(file))
+
     def fetch(self, files: Sequence[str]) -> None:
         """Make these files exist on this machine."""
 

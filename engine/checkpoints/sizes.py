@@ -3,17 +3,30 @@
 import re
 import statistics
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from worldreel.engine.checkpoints.names import Tensors
 from worldreel.engine.errors import InputError
-from worldreel.engine.shapes import DIT_SHAPES, LATENT_CHANNELS, DitShape, Umt5Shape, VaeShape
+from worldreel.engine.shapes import (
+    ABOT_INPUTS,
+    DIT_SHAPES,
+    WAN21_LATENTS,
+    WAN22_LATENTS,
+    WAN22_VAE,
+    DitShape,
+    Umt5Shape,
+    VaeShape,
+)
 
 WAN_HEAD_DIM = 128
 ORIGINAL_KEYS = {"num_heads": "num_attention_heads", "in_dim": "in_channels", "out_dim": "out_channels"}
 # Settings that change the maths but no tensor's shape, with the values that we implement.
-FIXED = {"qk_norm": ("rms_norm_across_heads", True), "window_size": ([-1, -1],)}
+FIXED = {
+    "qk_norm": ("rms_norm_across_heads", True),
+    "window_size": ([-1, -1],),
+    "downscale_factor_control_adapter": (16,),
+}
 FIXED_UMT5 = {"model_type": ("umt5",), "feed_forward_proj": ("gated-gelu",), "dense_act_fn": ("gelu_new",)}
 
 
@@ -48,6 +61,8 @@ def dit_config(config: dict[str, Any]) -> dict[str, Any]:
 def describes_dit(config: dict[str, Any]) -> bool:
     if config.get("_class_name") == "WanTransformer3DModel":
         return False  # the same keys, but as a rule other tensors, which are better seen before a download
+    if config.get("in_channels") == WAN22_LATENTS.channels:
+        return False  # only its tensors tell ABot-World from Wan 2.2's own model
     return config.keys() >= {
         "num_attention_heads",
         "attention_head_dim",
@@ -84,15 +99,19 @@ def check_fixed(config: dict[str, Any], fixed: Mapping[str, tuple], part: str) -
 
 def dit_shape(config: dict[str, Any]) -> DitShape:
     check_fixed(config, FIXED, "DiT")
-    if (channels := config["in_channels"]) not in (LATENT_CHANNELS, 36):
-        raise InputError(f"patch_embedding.weight takes {channels} channels; supported are 36, and 16 for text alone")
-    return DitShape(
+    if (channels := config["in_channels"]) not in (WAN21_LATENTS.channels, 36, WAN22_LATENTS.channels):
+        raise InputError(
+            f"patch_embedding.weight takes {channels} channels; supported are 36, and 16 for text alone, "
+            "and 48 for ABot-World"
+        )
+    shape = DitShape(
         heads=config["num_attention_heads"],
         head_dim=config["attention_head_dim"],
         layers=config["num_layers"],
-        camera=channels > LATENT_CHANNELS,
+        camera=channels > WAN21_LATENTS.channels,
         **{key: config[key] for key in ("ffn_dim", "text_dim", "freq_dim", "in_channels", "eps") if key in config},
     )
+    return replace(shape, **ABOT_INPUTS) if channels == WAN22_LATENTS.channels else shape
 
 
 def vae_shape(config: dict[str, Any]) -> VaeShape:
@@ -105,14 +124,41 @@ def vae_shape(config: dict[str, Any]) -> VaeShape:
             res_blocks=config["num_res_blocks"],
             mean=tuple(config["latents_mean"]),
             std=tuple(config["latents_std"]),
+            version="2.2" if config.get("is_residual") else "2.1",
         )
     except (KeyError, TypeError) as error:
         raise InputError(f"the VAE's config is not that of an AutoencoderKLWan ({error!r})") from error
 
 
+def vae_config(shape: VaeShape) -> dict[str, Any]:
+    """diffusers' config, for the authors' own file, which comes without one."""
+    multiples = [width // shape.encoder_stem for width in shape.encoder_widths]
+    config = {
+        "_class_name": "AutoencoderKLWan",
+        "base_dim": shape.encoder_stem,
+        "decoder_base_dim": shape.decoder_widths[-1] // multiples[0],
+        "dim_mult": multiples,
+        "latents_mean": list(shape.mean),
+        "latents_std": list(shape.std),
+    }
+    if shape.version == "2.1":  # the rest are its defaults, and stored latents know their VAE by a hash of this
+        return config
+    return config | {
+        "is_residual": True,
+        "z_dim": shape.latents.channels,
+        "scale_factor_spatial": shape.latents.stride,
+        "patch_size": shape.fold,
+        "in_channels": shape.pixel_channels,
+        "out_channels": shape.pixel_channels,
+    }
+
+
 def measure_vae(tensors: Tensors) -> VaeShape:
-    return VaeShape(
-        encoder_widths=tuple(size_of(tensors, f"encoder.down_blocks.{3 * stage}.conv2.*") for stage in range(4)),
+    nested = any(name.startswith("encoder.down_blocks.0.resnets.") for name in tensors)  # Wan 2.1's is one flat list
+    stages = [f"{stage}.resnets.*" if nested else 3 * stage for stage in range(4)]
+    return replace(
+        WAN22_VAE if nested else VaeShape(),
+        encoder_widths=tuple(size_of(tensors, f"encoder.down_blocks.{stage}.conv2.*") for stage in stages),
         decoder_widths=tuple(size_of(tensors, f"decoder.up_blocks.{stage}.resnets.*.conv2.*") for stage in range(4)),
         encoder_stem=size_of(tensors, "encoder.conv_in.weight"),
     )

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from worldreel.engine.kernels import reference
+from worldreel.engine.models.key_adapter import KeyAdapter
 from worldreel.engine.models.rope import rotate
-from worldreel.engine.shapes import LATENT_CHANNELS, PATCH_VALUES, RAY_VALUES, DitShape
+from worldreel.engine.shapes import RAY_VALUES, DitShape
 
 
 def to_patches(latent: Tensor) -> Tensor:
@@ -80,8 +81,23 @@ class CrossAttention(Attention):
         k = self.norm_k(self.k(text).float()).to(v.dtype)
         return self.by_head(torch.stack([k, v])).transpose(-3, -2)
 
+    def fold_output(self, text_kv: Tensor) -> Tensor:
+        """Put each head's values through the output layer beforehand, which saves work if the prompt is short.
+
+        That makes them `heads` times as wide. The result is the keys and then those, [1 + heads, *keys.shape].
+        """
+        keys, values = text_kv
+        # A head's attention weights sum to one, so each head adds its share of the layer's bias.
+        outputs = self.o(torch.block_diag(*values[0]) * self.heads) / self.heads
+        return torch.cat([keys[None], outputs.view(self.heads, *keys.shape)])
+
     def forward(self, x: Tensor, text_kv: Tensor, bias: Tensor | None) -> Tensor:
+        """`text_kv` is from `keys_values` or from `fold_output`."""
         q = self.by_head(self.norm_q(self.q(x).float()).to(text_kv.dtype)).transpose(-3, -2)
+        if len(text_kv) > 2:
+            assert bias is not None  # a prompt that is short enough has padding
+            scores = torch.baddbmm(bias.T, text_kv[0, 0], q.mT, alpha=q.shape[-1] ** -0.5)  # [heads, rows, tokens]
+            return scores.softmax(dim=1).flatten(0, 1).T @ text_kv[1:].view(-1, x.shape[-1])
         q = q[None] if q.ndim == 3 else q  # the fused kernels want a batch axis
         out = F.scaled_dot_product_attention(q, text_kv[0], text_kv[1], attn_mask=bias)
         return self.o(out.transpose(-3, -2).reshape(x.shape))
@@ -137,16 +153,18 @@ class Head(nn.Module):
         super().__init__()
         self.eps = shape.eps
         self.modulation = nn.Parameter(torch.zeros(1, 2, shape.dim))
-        self.head = Linear(shape.dim, PATCH_VALUES)
+        self.head = Linear(shape.dim, shape.patch_values)
 
     def forward(self, x: Tensor, time_embedding: Tensor) -> Tensor:
         """The flow, in the order of `to_patches`. The layer itself puts the channel last."""
         shift, scale = (self.modulation[0] + time_embedding).split(1, dim=-2)
         out = self.head(modulate(x, shift, scale, self.eps))
-        return out.unflatten(-1, (4, LATENT_CHANNELS)).transpose(-1, -2).flatten(-2)
+        return out.unflatten(-1, (4, -1)).transpose(-1, -2).flatten(-2)
 
 
 class Dit(nn.Module):
+    key_table: Tensor  # once loaded, in place of `act_control_adapter`
+
     def __init__(self, shape: DitShape) -> None:
         super().__init__()
         self.shape, dim = shape, shape.dim
@@ -159,6 +177,8 @@ class Dit(nn.Module):
         if shape.camera:
             self.patch_embedding_wancamctrl = Linear(RAY_VALUES, dim)
             self.c2ws_hidden_states_layer1, self.c2ws_hidden_states_layer2 = Linear(dim, dim), Linear(dim, dim)
+        if shape.keys:
+            self.act_control_adapter = KeyAdapter(dim)
 
     @staticmethod
     def stays_fp32(name: str) -> bool:

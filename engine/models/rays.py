@@ -17,7 +17,7 @@ def pixel_directions(size: Size, intrinsics: Sequence[float]) -> Tensor:
     directions = F.normalize(torch.stack(torch.broadcast_tensors(x[None, :], y[:, None], torch.ones(1, 1))), dim=0)
     # Pixels fold 8x8 into a latent pixel's channels, and those 2x2 into a token.
     folded = directions.view(3, size.height // 16, 2, 8, size.width // 16, 2, 8)
-    return folded.permute(1, 4, 0, 3, 6, 2, 5).reshape(size.tokens, 3, 256)
+    return folded.permute(1, 4, 0, 3, 6, 2, 5).reshape(-1, 3, 256)
 
 
 def ray_tokens(motions: Tensor, directions: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""TAEHV, a small decoder for Wan 2.1, under its published tensor names. It streams and splits as the VAE does."""
+"""TAEHV, a small decoder for Wan's latents, under its published tensor names. It streams and splits like the VAE."""
 
 from collections.abc import Iterable
 
@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from worldreel.engine.checkpoints.tiny_decoder import STAGES
+from worldreel.engine.checkpoints.tiny_decoder import TinyFile
 from worldreel.engine.kernels.vae import Terms
-from worldreel.engine.models.vae_layers import DoublingConv, VaeState, conv2d, fill_halos, unpair
-from worldreel.engine.shapes import LATENT_CHANNELS
+from worldreel.engine.models.vae_layers import DoublingConv, VaeState, conv2d, fill_halos, unfold_pixels, unpair
+from worldreel.engine.shapes import VaeShape
 
 
 class FrameConv(nn.Conv2d):
@@ -52,26 +52,29 @@ class Growth(nn.Module):
 
 
 class TinyDecoder(nn.Module):
-    def __init__(self, weights: Iterable[tuple[str, Tensor]], takes_normalised: bool) -> None:
+    def __init__(self, tiny: TinyFile, vae: VaeShape) -> None:
+        """It has no weights until `fill`."""
         super().__init__()
-        self.takes_normalised = takes_normalised
+        self.takes_normalised, self.fold = tiny.latents == "normalised", vae.fold
         with torch.device("meta"):
-            self.add_module("1", FrameConv(LATENT_CHANNELS, STAGES[0][0]))
-            for start, (width, growth, outputs) in zip((3, 9, 15), STAGES, strict=True):
+            self.add_module("1", FrameConv(vae.latents.channels, tiny.widths[0]))
+            for start, (width, growth, outputs) in zip((3, 9, 15), tiny.stages, strict=True):
                 for block in range(start, start + 3):
                     self.add_module(str(block), MemoryBlock(width))
                 self.add_module(str(start + 4), Growth(width, growth))
                 self.add_module(str(start + 5), DoublingConv(width, outputs, 3, bias=False))
-            self.add_module("22", FrameConv(STAGES[-1][2], 3))
+            self.add_module("22", FrameConv(tiny.widths[-1], vae.pixel_channels))
+
+    def fill(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         values = {name: value[-len(self.get_parameter(name)) :].to(torch.float32, copy=True) for name, value in weights}
         self.load_state_dict(values, assign=True)
         self.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, latent: Tensor, state: VaeState) -> Tensor:
-        """[1, h, w, 16] to [1 or 4, H, W, 3] in about [-1, 1]."""
+        """[1, h, w, channels] to [1 or 4, H, W, 3] in about [-1, 1]."""
         first, *layers, last = self.children()
         x = first((3 * torch.tanh(latent / 3)).to(next(self.parameters()).dtype), state).relu_()
         for layer in layers:
             x = layer(x, state).value if isinstance(layer, DoublingConv) else layer(x, state)
         pixels = last(x.relu_(), state).float().mul_(2).sub_(1)
-        return pixels[-1:] if state.first else pixels
+        return unfold_pixels(pixels[-1:] if state.first else pixels, self.fold, rows_first=True)

@@ -4,6 +4,7 @@ Activations are [frames, height, width, channels], which is channels-last to a c
 frame's worth. What a layer remembers lives in the caller's `VaeState`.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,23 +56,53 @@ def fill_halos(x: Tensor, group: Group) -> None:
 
 
 class CausalConv(nn.Conv3d):
-    """Three frames deep, and 3x3 or 1x1 in space."""
+    """Three frames deep, or one after `keep_last_tap`, and 3x3 or 1x1 in space."""
+
+    _in_space: tuple[tuple[winograd.Library, int], list[winograd.InSpace]] | None = None
 
     def forward(self, x: Terms, state: VaeState, norm: Norm | None = None, keep: bool = False) -> Terms:  # type: ignore[override]
         """Convolve x, or SiLU(norm(x)). With `keep`, x's skip is added into its value, for the caller to use again."""
         kernels, (frames, height, width, channels) = state.kernels, x.value.shape
-        reach = self.kernel_size[-1] // 2
-        halo = reach * state.halo
-        window = x.value.new_empty(2 + frames, height, width + 2 * halo, channels)
-        history = self.history(x.value, state, half=kernels.half_history and norm is not None)
-        kernels.fill_window(x, norm.gamma if norm else None, history, window[:, :, halo : halo + width], keep)
+        past, reach = self.kernel_size[0] - 1, self.kernel_size[-1] // 2
+        halo, gamma = reach * state.halo, norm.gamma if norm else None
+        history = self.history(x.value, state, half=kernels.half_history and norm is not None) if past else None
+        suits = reach and x.value.dtype == torch.float32 and suits_winograd(channels, self.out_channels, frames)
+        if kernels.winograd and suits and history is not None:
+            return Terms(self.by_winograd(x, gamma, history, state, keep))
+        window = x.value.new_empty(past + frames, height, width + 2 * halo, channels)
+        kernels.fill_window(x, gamma, history, window[:, :, halo : halo + width], keep)
         if halo:
             fill_halos(window, state.group)
-        suits = reach and window.dtype == torch.float32 and suits_winograd(channels, self.out_channels, frames)
-        if kernels.winograd and suits:
-            return Terms(winograd.convolve(window, self.winograd_weight, self.bias, halo))  # type: ignore[arg-type]
+        if kernels.skip_zero_history and state.first and past and reach:
+            frame, last_tap = window[-1:].permute(0, 3, 1, 2), self.weight[:, :, -1]
+            return Terms(convolve(frame, last_tap, self.bias, (1, 1), (1, 1 - halo)).permute(0, 2, 3, 1).contiguous())
         out = conv3d(self, window, (reach, reach - halo), kernels.late_bias)
         return Terms(out, self.bias if kernels.late_bias else None)
+
+    def by_winograd(self, x: Terms, gamma: Tensor | None, history: Tensor, state: VaeState, keep: bool) -> Tensor:
+        """The window is filled a few rows at a time, which stay in the cache. A spent x takes the result."""
+        frames, height, width, channels = x.value.shape
+        fill_window, every = state.kernels.fill_window, slice(None)
+
+        def edge(column: slice) -> Tensor:
+            """A column of the window, ahead of the rest. It works on copies, since the rest includes it."""
+            value, bias, skip = x.part(every, every, column)
+            window = value.new_empty(2 + frames, height, 1, channels)
+            fill_window(Terms(value.clone(), bias, skip), gamma, history[:, :, column].clone(), window, False)
+            return window[:, :, 0]
+
+        halos = state.group.neighbours(edge(slice(0, 1)), edge(slice(-1, None))) if state.halo else None
+
+        def fill(rows: slice, window: Tensor) -> None:
+            fill_window(x.part(every, rows), gamma, history[:, rows], window[:, :, 1:-1], keep)
+            if halos:
+                window[:, :, 0], window[:, :, -1] = (halo[:, rows] for halo in halos)
+
+        in_place = not keep and channels == self.out_channels
+        out = x.value if in_place else x.value.new_empty(frames, height, width, self.out_channels)
+        in_space = self.in_space(state.kernels.winograd_library, math.prod(winograd.block_of(frames, height, width)))
+        winograd.convolve(fill, channels, in_space, self.bias, out)  # type: ignore[arg-type]
+        return out
 
     def history(self, like: Tensor, state: VaeState, half: bool = False) -> Tensor:
         """The last two input frames, which are zero before a stream's first."""
@@ -79,9 +110,17 @@ class CausalConv(nn.Conv3d):
         history = state.tails.get(self, (2, *like.shape[1:]), dtype)
         return history.zero_() if state.first else history
 
-    @cached_property
-    def winograd_weight(self) -> Tensor:
-        return winograd.transform_weight(self.weight)
+    def in_space(self, library: winograd.Library, tiles: int) -> list[winograd.InSpace]:
+        """The weights in Winograd's form, made on first use, and again if the library needs another layout."""
+        layout = library, tiles if library is winograd.through_onednn else 0
+        if self._in_space is None or self._in_space[0] != layout:
+            self._in_space = None  # first, so that the old and the new need not both fit
+            self._in_space = layout, winograd.prepare(self.weight, library, tiles)
+        return self._in_space[1]
+
+    def keep_last_tap(self) -> None:
+        """For a layer that only ever sees a first frame, before which all is zero."""
+        self.weight.data, self.kernel_size = self.weight.data[:, :, -1:].clone(), (1, *self.kernel_size[1:])
 
 
 class Residual(nn.Module):
@@ -155,11 +194,24 @@ def unpair(x: Terms, channels: int, halo: int) -> Tensor:
     return window.flatten(0, 1)
 
 
+def unfold_pixels(x: Tensor, fold: int, rows_first: bool) -> Tensor:
+    """[frames, h, w, 3 * fold * fold] to [frames, fold * h, fold * w, 3]. The two decoders order a square's pixels
+    differently."""
+    squares = x.unflatten(-1, (3, fold, fold))
+    squares = squares if rows_first else squares.transpose(-1, -2)
+    return squares.permute(0, 1, 4, 2, 5, 3).flatten(3, 4).flatten(1, 2)
+
+
+def fold_pixels(x: Tensor, fold: int) -> Tensor:
+    """The inverse of `unfold_pixels` without `rows_first`."""
+    return x.unflatten(2, (-1, fold)).unflatten(1, (-1, fold)).permute(0, 1, 3, 5, 4, 2).flatten(3)
+
+
 class Upsample(nn.Module):
-    def __init__(self, channels: int, in_time: bool) -> None:
+    def __init__(self, channels: int, outputs: int, in_time: bool) -> None:
         super().__init__()
         self.time_conv = CausalConv(channels, 2 * channels, (3, 1, 1)) if in_time else None
-        self.resample = nn.ModuleDict({"1": DoublingConv(channels, channels // 2, 3)})
+        self.resample = nn.ModuleDict({"1": DoublingConv(channels, outputs, 3)})
 
     def forward(self, x: Terms, state: VaeState) -> Terms:
         frames, height, width, channels = x.value.shape

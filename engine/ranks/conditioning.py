@@ -40,9 +40,12 @@ class Prompts:
         text = torch.zeros(1, rows, shape.text_dim, device=buffers.device)
         text[0, :count].copy_(buffers.stage(encoded), non_blocking=True)
         embedded = self.dit.text_embedding(text)
-        stream.text_kv = buffers.get("text", (shape.layers, 2, 1, shape.heads, rows, shape.head_dim), embedded.dtype)
+        folded = self.kernels.fold_text_output and shape.suits_output_folding(rows)
+        layout = shape.layers, 1 + shape.heads if folded else 2, 1, shape.heads, rows, shape.head_dim
+        stream.text_kv = buffers.get("text", layout, embedded.dtype)
         for layer, block in enumerate(self.dit.blocks):
-            stream.text_kv[layer] = block.cross_attn.keys_values(embedded)
+            text_kv = block.cross_attn.keys_values(embedded)
+            stream.text_kv[layer] = block.cross_attn.fold_output(text_kv) if folded else text_kv
         stream.text_bias = None
         if rows < TEXT_ROWS:  # the padded rows are all alike, so the last row counts for all of them
             stream.text_bias = F.pad(embedded.new_full((1, 1), math.log(TEXT_ROWS - count)), (count, 0))

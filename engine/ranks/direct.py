@@ -16,24 +16,28 @@ class Outcome(NamedTuple):
     work: Work | None
     frames: np.ndarray  # uint8 [T, H, W, 3]
     finite: bool
+    state: bytes  # what a walk keeps of the chunk
 
 
-def run_chunk(runtime: Runtime, slot: int, motions: list[Motion], prompt_ids: Sequence[int] | None = None) -> Outcome:
+def run_chunk(
+    runtime: Runtime, slot: int, motions: list[Motion], prompt_ids: Sequence[int] | None = None, upscale: int = 1
+) -> Outcome:
     """The stream's next chunk. With several ranks, only rank 0 hears the prompt, and the others get zeros."""
     stream = runtime.streams[slot]
     if prompt_ids is not None:
         stream.new_text = runtime.prompts.encode(prompt_ids)
-    answers = [*runtime.denoise(slot, stream.chunk, motions), *runtime.decode()]
+    answers = [*runtime.denoise(slot, stream.chunk, motions), *runtime.decode(upscale=upscale)]
     runtime.commit()
-    times, work, pixels, finite = {}, None, [], True
+    times, work, pixels, finite, state = {}, None, [], True, b""
     for reply, body in (answer() for answer in (*answers, runtime.finish())):
         match reply:
             case Denoised():
-                work = reply.work
+                work, state = reply.work, bytes(body)
             case Decoded():
                 pixels.append(bytes(body))
                 finite &= reply.finite
             case Done():
                 times = reply.times
-    frames = np.frombuffer(bytearray().join(pixels), np.uint8).reshape(-1, stream.size.height, stream.size.width, 3)
-    return Outcome(times, work, frames, finite)
+    size = stream.size.times(upscale)
+    frames = np.frombuffer(bytearray().join(pixels), np.uint8).reshape(-1, size.height, size.width, 3)
+    return Outcome(times, work, frames, finite, state)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from worldreel.engine.config import EngineConfig
+from worldreel.engine.cores import usable_cores
 from worldreel.engine.device.cards import unusable_cards
 from worldreel.engine.device.group import Group
 from worldreel.engine.errors import InputError
@@ -19,14 +20,20 @@ from worldreel.engine.link.messages import Load
 PATIENCE = timedelta(hours=1)  # ranks download and load at different speeds; the supervisor is what notices a hang
 CONNECT_S = 180
 LINK_ADVICE = (
+    "Across machines, name their network in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME. "
     "On GPUs, run again with NCCL_DEBUG=INFO; in a container, raise --shm-size; "
     "NCCL_P2P_DISABLE=1 tells whether the links between the cards are at fault."
 )
 
 
-def take_device(config: EngineConfig, local_rank: int, local_ranks: int) -> torch.device:
+def limit_threads(most: int) -> None:
+    """A number that the operator has chosen stays."""
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), most)))
+
+
+def take_device(config: EngineConfig, local_rank: int, local_ranks: int) -> torch.device:
+    limit_threads(min(torch.get_num_threads(), usable_cores()) // local_ranks)
     if config.device != "cpu" and not torch.cuda.is_available() and (reason := unusable_cards()):
         raise InputError(f"{reason}. Fix that, or choose --device cpu", "device")
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
@@ -41,11 +48,14 @@ def take_device(config: EngineConfig, local_rank: int, local_ranks: int) -> torc
         raise InputError(f"{local_ranks} ranks on {config.device} need more than the {found} GPUs here", "device")
     # NVLink multicast only serves reductions, which we never run, and NCCL does not start where it is broken.
     os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+    # Registering a graph's buffers with NCCL reads illegal memory when the operator has set expandable_segments.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if shared and local_ranks > 1:  # NCCL refuses two ranks on a card, unless each claims to be another host
         os.environ.update(NCCL_HOSTID=f"rank{local_rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
     torch.cuda.set_device(device)
     torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cudnn.deterministic = True
     return device
 
 

@@ -18,12 +18,15 @@ from worldreel.engine.checkpoints.files.reading import load_tensors
 from worldreel.engine.checkpoints.names import Tensors
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.checkpoints.tiny_decoder import tiny_tensors
+from worldreel.engine.checkpoints.upscaler import UpscalerFile, upscaler_tensors
 from worldreel.engine.errors import InputError
 from worldreel.engine.kernels.fp8 import FP8, Fp8Linear, quantise_block
 from worldreel.engine.models.dit import Dit
 from worldreel.engine.models.tiny_decoder import TinyDecoder
 from worldreel.engine.models.umt5 import Umt5
-from worldreel.engine.models.vae import Vae
+from worldreel.engine.models.upscaler import Upscaler
+from worldreel.engine.models.vae import PictureEncoder, Vae
+from worldreel.engine.shapes import KEY_PLACES, KEY_SETS
 
 Weights = Iterator[tuple[str, Tensor]]
 
@@ -145,6 +148,8 @@ def load_dit(
         block.self_attn.fuse()
         if fp8:
             quantise_block(block)
+    if spec.dit.keys:
+        dit.key_table = nn.Parameter(torch.empty(KEY_SETS, KEY_PLACES**2, spec.dit.dim, device="meta"))
     tensors = names.dit_tensors(open_together(spec.files.dit)) if spec.files else None
     weights = read_weights(published, tensors, device, "DiT", show_progress)
     allocate(
@@ -154,6 +159,10 @@ def load_dit(
         lambda name: rare_on_host and Dit.runs_rarely(name),
     )
     write_all(dit, weights)
+    if spec.dit.keys:
+        dit.key_table.copy_(dit.act_control_adapter.tabulate())
+        del dit.act_control_adapter
+        torch.cuda.empty_cache()
     return dit
 
 
@@ -163,12 +172,23 @@ def load_vae(spec: ModelSpec, device: torch.device, decoder_dtype: torch.dtype, 
     tensors = names.vae_tensors(open_together(spec.files.vae)) if spec.files else None
     fill(vae, tensors, device, lambda _: torch.float32, "VAE", show_progress)
     if tiny := spec.tiny_decoder:
-        vae.decoder = TinyDecoder(stored_weights(tiny_tensors(tiny.path)), tiny.latents == "normalised")
+        vae.decoder = decoder = TinyDecoder(tiny, spec.vae)
+        decoder.fill(stored_weights(tiny_tensors(tiny.path)) if tiny.path else random_weights(decoder, device))
+    if isinstance(vae.encoder, PictureEncoder):
+        vae.encoder.drop_time()
     vae.to(device).decoder.to(decoder_dtype)
     for parameter in vae.parameters():
         if parameter.ndim >= 4:  # channels last, like the activations
             parameter.data = parameter.data.movedim(1, -1).contiguous().movedim(-1, 1)
     return vae
+
+
+def load_upscaler(file: UpscalerFile, device: torch.device, dtype: torch.dtype) -> Upscaler:
+    with torch.device("meta"):
+        upscaler = Upscaler(file.width, file.depth, file.scale)
+    tensors = upscaler_tensors(file.path) if file.path else None
+    fill(upscaler, tensors, device, lambda _: dtype, "upscaler", show_progress=False)
+    return upscaler.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def load_umt5(spec: ModelSpec, device: torch.device, dtype: torch.dtype, show_progress: bool = False) -> Umt5:

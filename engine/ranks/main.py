@@ -1,7 +1,6 @@
 """A rank's entry point. It reports for duty before it imports torch, and exits with its parent."""
 
 import fcntl
-import gc
 import os
 import select
 import signal
@@ -14,21 +13,11 @@ import zmq
 from worldreel.engine.errors import InputError
 from worldreel.engine.heap import lasting_objects
 from worldreel.engine.link.channel import dealer
-from worldreel.engine.link.messages import Failed, Hello, Pulse
+from worldreel.engine.link.messages import Failed, Hello
 from worldreel.engine.link.process import SECRET_VARIABLE
+from worldreel.engine.ranks.progress import Progress
 
 PULSE_S = 0.5
-# On a GPU, waiting for another rank looks like waiting for the card.
-WAITING_IN = ("zmq", "torch.distributed", "torch.cuda", "worldreel.engine.device.group")
-
-
-class Progress:
-    """Counts layers run, so that the supervisor can tell a slow chunk from a hung one."""
-
-    count = 0
-
-    def tick(self) -> None:
-        self.count += 1
 
 
 def die_with_parent() -> None:
@@ -40,19 +29,10 @@ def die_with_parent() -> None:
             fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def is_waiting() -> bool:
-    collecting = gc.isenabled()
-    gc.disable()  # on Python 3.11, a collection inside the next call can deadlock (CPython's gh-106883)
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    if collecting:
-        gc.enable()
-    return frame is not None and frame.f_globals.get("__name__", "").startswith(WAITING_IN)
-
-
 def pulse(socket: zmq.Socket, progress: Progress) -> None:
     while not select.select([sys.stdin], [], [], PULSE_S)[0]:
         with suppress(zmq.Again):  # nobody is listening just now
-            socket.send_string(Pulse(progress=progress.count, waiting=is_waiting()).model_dump_json(), zmq.NOBLOCK)
+            socket.send_string(progress.pulse().model_dump_json(), zmq.NOBLOCK)
     os._exit(1)
 
 
@@ -71,7 +51,7 @@ def main() -> None:
         with lasting_objects():
             from worldreel.engine.ranks.worker import serve
 
-        serve(commands, replies, progress.tick)
+        serve(commands, replies, progress)
     except InputError as error:
         failure = Failed(reason=error.reason, field=error.field, bad_option=True)
     except Exception as error:

@@ -13,10 +13,12 @@ LAYOUT = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u
 
 
 class Noise:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, first_chunk: int = 0) -> None:
+        """The chunk at which a seed takes over counts too, or coming back to a seed would repeat its noise."""
         self._generator = torch.Generator().manual_seed(seed)
-        if seed >= 2**32:  # torch would use only the low bits
-            self.words = np.array(random.Random(seed).getstate()[1], np.uint32)
+        key = first_chunk * 2**64 + seed
+        if key >= 2**32:  # torch would use only the low bits
+            self.words = np.array(random.Random(key).getstate()[1], np.uint32)
 
     def draw(self, count: int, shape: tuple[int, ...]) -> Tensor:
         return torch.stack([torch.randn(shape, generator=self._generator) for _ in range(count)])

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,38 +22,47 @@ from worldreel.engine.kernels import Kernels
 from worldreel.engine.link.messages import Decoded, Denoised, Done, Motion, Open, Reply, Work
 from worldreel.engine.models.dit import Dit, from_patches, to_patches
 from worldreel.engine.models.umt5 import Umt5
+from worldreel.engine.models.upscaler import Upscaler
 from worldreel.engine.models.vae import Vae
 from worldreel.engine.ranks.camera import CameraTable
 from worldreel.engine.ranks.conditioning import Prompts
-from worldreel.engine.ranks.forward import COMMIT, Forward
+from worldreel.engine.ranks.forward import COMMIT, Action, Forward
 from worldreel.engine.ranks.pictures import Pictures
-from worldreel.engine.ranks.stream import StreamState
-from worldreel.engine.shapes import NOISE_WORDS, PATCH_VALUES
+from worldreel.engine.ranks.stream import Parked, StreamState
+from worldreel.engine.ranks.upscaling import Upscaling
+from worldreel.engine.shapes import NOISE_WORDS, Size
 
 Answer = Callable[[], tuple[Reply, bytes | memoryview]]
 
 
 @dataclass
-class InHand:
+class ChunkInProgress:
     """The chunk that the workspace holds, from its first stage until `finish`."""
 
     stream: StreamState
     watch: Stopwatch
-    latents: Tensor  # the whole chunk's, [16, F, h, w]
+    latents: Tensor  # the whole chunk's, [channels, F, h, w]
     clean: Tensor  # this rank's tokens of them
     stages: list[str] = field(default_factory=list)
-    inputs: tuple = ()  # rope, slots and camera, for `Forward`
+    inputs: tuple = ()  # rope, slots and action, for `Forward`
     work: Work | None = None
 
     @property
     def key(self) -> tuple[Hashable, ...]:
         """What the DiT's graphs depend on. The sink is only in `slots`."""
         stream = self.stream
-        return stream.slot, stream.size, replace(stream.preset, sink=0), stream.preset.visible_frames(stream.chunk)
+        visible = stream.preset.visible_frames(stream.chunk)
+        return stream.slot, stream.size, replace(stream.preset, sink=0), visible, stream.starts_with_image
+
+
+def _decoded(watch: Stopwatch, stages: list[str], pixels: Tensor, finite: Tensor) -> tuple[Reply, memoryview]:
+    """One latent frame's answer. `stages` are its decode, and then its upscaling if it had any."""
+    decode_ms, *upscale_ms = watch.read(*stages).values()
+    return Decoded(ms=decode_ms, upscale_ms=sum(upscale_ms), finite=bool(finite)), pixels.numpy().data
 
 
 class Runtime:
-    hand: InHand
+    current: ChunkInProgress
 
     def __init__(
         self,
@@ -64,137 +74,192 @@ class Runtime:
         kernels: Kernels,
         split_vae: bool = True,
         tick: Callable[[], None] = lambda: None,
+        upscaler: Upscaler | None = None,
     ) -> None:
-        self.spec, self.group, self.kernels, self.device = spec, group, kernels, vae.mean.device
+        self.spec, self.dit, self.group, self.kernels, self.device = spec, dit, group, kernels, vae.mean.device
         self.graphs = Graphs()
-        self.workspace = Buffers(self.device)  # for the chunk in hand, whichever stream it belongs to
+        self.workspace = Buffers(self.device)  # for the chunk in progress, whichever stream it belongs to
         self.slots: dict[int, Buffers] = defaultdict(lambda: Buffers(self.device))
         self.streams: dict[int, StreamState] = {}
+        self.parked: dict[int, Parked] = {}  # by ticket
         self.prompts = Prompts(dit, umt5, kernels)
         self.camera = CameraTable(dit, self.workspace, self.graphs, kernels, spec.preset.chunk_frames)
         self.pictures = Pictures(vae, self.graphs, kernels, split_vae)
         self.forward = Forward(dit, spec.preset, group, kernels, tick)
-        for layer in vae.modules():
+        self.upscaling = Upscaling(upscaler, self.workspace, self.graphs, group) if upscaler else None
+        for layer in (*vae.modules(), *(upscaler.body if upscaler else ())):
             layer.register_forward_pre_hook(lambda *_: tick())
 
-    def open(self, opened: Open, image: Tensor | None) -> None:
+    def open(self, opened: Open, image: Tensor | None, references: Tensor | None = None) -> None:
         buffers = self.slots[opened.slot]
-        self.streams[opened.slot] = StreamState(opened, image, buffers, self.spec, self.group, self.kernels)
+        self.streams[opened.slot] = StreamState(opened, image, references, buffers, self.spec, self.group, self.kernels)
 
     def close(self, slot: int) -> None:
         del self.streams[slot]
-        vars(self).pop("hand", None)
+        vars(self).pop("current", None)
         self.slots[slot].trim()
         self.workspace.trim()
 
-    def denoise(self, slot: int, chunk: int, motions: list[Motion]) -> Iterator[Answer]:
+    def denoise(
+        self, slot: int, chunk: int, motions: list[Motion], seed: int | None = None, last: bool = False
+    ) -> Iterator[Answer]:
         """Rank 0 answers with the chunk's state for the walk."""
-        hand = self._take(slot, chunk)
-        stream = hand.stream
+        current = self._take(slot, chunk)
+        stream = current.stream
+        if seed is not None:
+            stream.reseed(seed)
         with self._condition(motions, "denoise"):
+            self.pictures.free_encoder(stream, last)
             noise = self.workspace.put("noise", stream.draws.noise)
 
+            def with_image(x: Tensor) -> Tensor:
+                return torch.cat([stream.first_frame, x[stream.share :]]) if stream.starts_with_image else x
+
             def denoise() -> None:
-                x = noise[0]
+                x = with_image(noise[0])
                 for i, level in enumerate(stream.preset.schedule):
-                    x = x - level.sigma * self.forward(stream, x, i, *hand.inputs)
+                    x = x - level.sigma * self.forward(stream, x, i, *current.inputs)
                     if level.renoise is not None:
                         x = torch.lerp(x, noise[i + 1], level.renoise)
-                hand.clean.copy_(x)
+                    x = with_image(x)
+                current.clean.copy_(x)
                 everyone = self.group.gather(x.unflatten(0, (-1, stream.share))).transpose(0, 1).flatten(1, 2)
-                hand.latents.copy_(from_patches(everyone[:, : stream.size.tokens], stream.size.height // 16))
+                current.latents.copy_(from_patches(everyone[:, : stream.grid.tokens], stream.grid.token_rows))
 
-            self.graphs.run(("denoise", *hand.key), denoise)
-            words, latents = stream.draws.words, self._to_host(hand.latents)
+            self.graphs.run(("denoise", *current.key), denoise)
+            words, latents = stream.draws.words, self._to_host(current.latents)
         if self.group.rank == 0:
 
             def answer() -> tuple[Reply, bytes]:
-                times = hand.watch.read("conditioning", "denoise")
-                return Denoised(times=times, work=hand.work), words.tobytes() + latents.numpy().tobytes()
+                times = current.watch.read("conditioning", "denoise")
+                return Denoised(times=times, work=current.work), words.tobytes() + latents.numpy().tobytes()
 
             yield answer
 
     def recall(self, slot: int, chunk: int, motions: list[Motion] | None, state: bytearray) -> Iterator[Answer]:
         """In place of `denoise`, take up a chunk that a walk has kept. It needs `motions` only to be committed."""
-        hand = self._take(slot, chunk)
-        stream, latents = hand.stream, torch.frombuffer(state, dtype=torch.float32, offset=4 * NOISE_WORDS)
+        current = self._take(slot, chunk)
+        stream, latents = current.stream, torch.frombuffer(state, dtype=torch.float32, offset=4 * NOISE_WORDS)
         stream.resume_noise(np.frombuffer(state, np.uint32, NOISE_WORDS))
         self.workspace.put("latents", latents.view(stream.latent_shape))
         if motions is not None:
             with self._condition(motions, "camera"):
-                hand.clean.copy_(stream.own(to_patches(hand.latents)).flatten(0, 1))
+                current.clean.copy_(stream.own(to_patches(current.latents)).flatten(0, 1))
         if self.group.rank == 0:
             times = {"conditioning": 0.0, "denoise": 0.0}
             yield lambda: (Denoised(times=times, work=None), b"")
 
-    def decode(self, show: bool = True) -> Iterator[Answer]:
+    def decode(self, show: bool = True, upscale: int = 1) -> Iterator[Answer]:
         """With `show`, rank 0 answers with each latent frame's pixels as soon as they exist."""
-        hand = self.hand
-        stream, count = hand.stream, hand.stream.preset.chunk_frames
+        current = self.current
+        stream, count = current.stream, current.stream.preset.chunk_frames
         latent = self.workspace.get("latent frame", (1, *stream.latent_shape[2:], stream.latent_shape[0]))
-        frames = self.workspace.get("frames", (4, stream.size.height, stream.size.width, 3), torch.uint8)
+        frames = self.frames_buffer(stream.size)
         finite = self.workspace.get("finite", (1,), torch.bool)
-        shown = show and self.group.rank == 0
+        shown, upscaling = show and self.group.rank == 0, self.upscaling if show and upscale > 1 else None
         for index in range(count):
-            hand.stages.append(name := f"decode {index}")
-            with hand.watch.stage(name):
-                latent[0] = hand.latents[:, index].movedim(0, -1)
+            stages = [f"decode {index}"]
+            with current.watch.stage(stages[-1]):
+                latent[0] = current.latents[:, index].movedim(0, -1)
                 length = self.pictures.decode(stream, latent, stream.chunk == index == 0, frames, finite)
-                copies = (self._to_host(frames[:length]), self._to_host(finite)) if shown else ()
-
-            def answer(name: str = name, copies: tuple[Tensor, ...] = copies) -> tuple[Reply, memoryview]:
-                ms = hand.watch.read(name)[name]
-                return Decoded(ms=ms, finite=bool(copies[1])), copies[0].numpy().data
-
+                if shown:
+                    all_finite, pixels = self._to_host(finite), None if upscaling else self._to_host(frames[:length])
+            if upscaling:
+                stages.append(f"upscale {index}")
+                with current.watch.stage(stages[-1]):
+                    pixels = self._to_host(upscaling.enlarge(frames[:length], upscale))
+            current.stages += stages
             if shown:
-                yield answer
+                assert pixels is not None
+                yield partial(_decoded, current.watch, stages, pixels, all_finite)
+
+    def frames_buffer(self, size: Size) -> Tensor:
+        """Where a latent frame's pixels are left by the decoder, and found by the upscaler."""
+        return self.workspace.get("frames", (4, size.height, size.width, 3), torch.uint8)
 
     def commit(self) -> None:
         """Store the chunk's keys and values in the ring."""
-        hand = self.hand
-        hand.stages.append("cache_write")
-        with hand.watch.stage("cache_write"):
-            self.graphs.run(("commit", *hand.key), lambda: self.forward(hand.stream, hand.clean, COMMIT, *hand.inputs))
+        current = self.current
+        current.stages.append("cache_write")
+
+        def commit() -> None:
+            self.forward(current.stream, current.clean, COMMIT, *current.inputs)
+            if references := current.stream.new_references:
+                references.keep_first_keys()
+
+        with current.watch.stage("cache_write"):
+            self.graphs.run(("commit", *current.key), commit)
 
     def finish(self) -> Answer:
         """Every rank answers with its times."""
-        hand = self.hand
-        hand.stream.go_to(hand.stream.chunk + 1)
-        if "denoise" in hand.stages:  # the host prepares the next chunk while the device commits this one
-            _ = hand.stream.draws, hand.stream.positions
+        current = self.current
+        current.stream.go_to(current.stream.chunk + 1)
+        if "denoise" in current.stages:  # the host prepares the next chunk while the device commits this one
+            _ = current.stream.draws, current.stream.positions
+        parked_bytes = current.stream.parked_bytes
 
         def answer() -> tuple[Reply, bytes]:
             times = dict.fromkeys(("conditioning", "denoise", "decode"), 0.0)
-            for name, ms in hand.watch.read(*hand.stages).items():
+            for name, ms in current.watch.read(*current.stages).items():
                 stage = name.split()[0]
                 times[stage] = times.get(stage, 0.0) + ms
-            return Done(times=times), b""
+            return Done(times=times, parked_bytes=parked_bytes), b""
 
         return answer
 
-    def _take(self, slot: int, chunk: int) -> InHand:
+    def _take(self, slot: int, chunk: int) -> ChunkInProgress:
         stream = self.streams[slot]
         stream.go_to(chunk)
         latents = self.workspace.get("latents", stream.latent_shape)
-        clean = self.workspace.get("clean", (stream.preset.chunk_frames * stream.share, PATCH_VALUES))
-        self.hand = InHand(stream, Stopwatch(self.device), latents, clean)
-        return self.hand
+        clean = self.workspace.get("clean", (stream.preset.chunk_frames * stream.share, self.spec.dit.patch_values))
+        self.current = ChunkInProgress(stream, Stopwatch(self.device), latents, clean)
+        return self.current
 
     @contextmanager
     def _condition(self, motions: list[Motion], stage: str) -> Iterator[None]:
         """Prepare all that the DiT is told. The camera's layers are the DiT's, so they count towards `stage`."""
-        hand = self.hand
-        stream, new_prompt = hand.stream, hand.stream.new_text is not None
-        hand.stages += ["conditioning", stage]
-        with hand.watch.stage("conditioning"):
+        current = self.current
+        stream, new_prompt = current.stream, current.stream.new_text is not None
+        current.stages += ["conditioning", stage]
+        with current.watch.stage("conditioning"):
             self.prompts.apply(stream)
-            encoded = self.pictures.extend_condition(stream)
-        with hand.watch.stage(stage):
+            encoded, views = self.pictures.encode_image(stream), self._embed_references(stream)
+        with current.watch.stage(stage):
             rope, slots = (self.workspace.put(*item) for item in stream.positions._asdict().items())
-            camera, frames = self.camera.update(stream, motions) if self.spec.dit.camera else (None, 0)
-            hand.inputs, rows = (rope, slots, camera), stream.text_kv.shape[-2]
-            hand.work = Work(camera_frames=frames, encoded_frames=encoded, text_rows=rows, new_prompt=new_prompt)
+            self._move_references(stream)
+            action, frames = self._action(stream, motions)
+            current.inputs, rows = (rope, slots, action), stream.text_kv.shape[-2]
+            current.work = Work(
+                camera_frames=frames,
+                encoded_frames=encoded,
+                encoded_references=views,
+                text_rows=rows,
+                new_prompt=new_prompt,
+            )
             yield
+
+    def _action(self, stream: StreamState, motions: list[Motion]) -> tuple[Action, int]:
+        """The chunk's input as the DiT takes it, and for how many frames the camera's layers had to run."""
+        if self.spec.dit.keys:
+            numbers = [sum(int(held) << key for key, held in enumerate(flags)) for flags in motions]
+            entries = self.dit.key_table[self.workspace.put("key sets", torch.tensor(numbers))].float()
+            return self.workspace.put("key tokens", (stream.key_places @ entries).flatten(0, 1)), 0
+        return self.camera.update(stream, motions) if self.spec.dit.camera else (None, 0)
+
+    def _embed_references(self, stream: StreamState) -> int:
+        """Returns how many pictures were encoded. Blank slots' tokens stay zero."""
+        references = stream.new_references
+        if references is None or references.images is None:
+            return 0
+        references.tokens.copy_(self.dit.embed_patches(self.pictures.encode_references(stream, references.images)))
+        return len(references.images)
+
+    def _move_references(self, stream: StreamState) -> None:
+        if (references := stream.references) and stream.chunk > 0:
+            turn = self.workspace.put("reference turn", references.turn_for(stream.window_start))
+            self.graphs.run(
+                ("references", stream.slot, stream.size, stream.preset.window), lambda: references.move(turn)
+            )
 
     def _to_host(self, tensor: Tensor) -> Tensor:
         """Rank 0's copy, which is whole once the stage that asked for it has been read."""

@@ -12,20 +12,24 @@ import torch
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.config import EngineConfig
+from worldreel.engine.cores import usable_cores
 from worldreel.engine.device.graphs import cuda_recorder
 from worldreel.engine.device.group import Group
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.photo_sizes import sizes_to_warm
 from worldreel.engine.kernels import Kernels
 from worldreel.engine.kernels.choose import choose_kernels
+from worldreel.engine.kernels.packed import pack_block
 from worldreel.engine.ledger import planner
 from worldreel.engine.ledger.memory import FP8_CAPABILITY, MOST_DEFAULT_SLOTS, Placement, place, plan_memory
 from worldreel.engine.ledger.peaks import card_of
 from worldreel.engine.link.messages import Load, Ready
-from worldreel.engine.ranks.joining import join_group, take_device
-from worldreel.engine.ranks.load import load_dit, load_umt5, load_vae
+from worldreel.engine.ranks.joining import join_group, limit_threads, take_device
+from worldreel.engine.ranks.load import load_dit, load_umt5, load_upscaler, load_vae
 from worldreel.engine.ranks.runtime import Runtime
-from worldreel.engine.ranks.warmup import warm_up
+from worldreel.engine.ranks.warmup import tuning_convolutions, warm_up
+
+SMALL_DIM = 512  # a narrower DiT, such as the demo's, spends only microseconds in each operator
 
 
 def hardware_of(device: torch.device, free: int) -> planner.Hardware:
@@ -66,9 +70,22 @@ def load_runtime(
     text_device = device if placement is None or placement.text_on_card else torch.device("cpu")
     rare_on_host = placement is not None and not placement.prompt_layers_on_card
     dit = load_dit(spec, device, kernels.dtype, leader, kernels.fp8_linear, rare_on_host)
+    if kernels.pack_linear:
+        for block in dit.blocks:
+            pack_block(block, kernels.pack_linear)
     vae = load_vae(spec, device, kernels.decoder_dtype, leader)
+    upscaler = load_upscaler(spec.upscaler, device, kernels.decoder_dtype) if spec.upscaler else None
     umt5 = load_umt5(spec, text_device, kernels.dtype, leader) if leader else None
-    return Runtime(spec, dit, vae, umt5, group, kernels, config.split_vae, tick)
+    return Runtime(spec, dit, vae, umt5, group, kernels, config.split_vae, tick, upscaler)
+
+
+def find_same_model(load: Load) -> ModelSpec:
+    """For a rank on another machine, whose copy may be stale."""
+    spec = find_model(load.config)
+    if spec.fingerprint != load.fingerprint:
+        rank = f"rank {os.environ['RANK']} on {platform.node()}"
+        raise InputError(f"{rank} has the weights {spec.fingerprint}, and the front end {load.fingerprint}", "model")
+    return spec
 
 
 def start_runtime(load: Load, tick: Callable[[], None]) -> tuple[Runtime, Ready]:
@@ -78,7 +95,10 @@ def start_runtime(load: Load, tick: Callable[[], None]) -> tuple[Runtime, Ready]
     local_ranks = int(os.environ["LOCAL_WORLD_SIZE"])
     device = take_device(config, int(os.environ["LOCAL_RANK"]), local_ranks)
     cuda = device.type == "cuda"
-    spec = load.spec or find_model(config)
+    spec = load.spec or find_same_model(load)
+    if spec.dit.dim < SMALL_DIM:
+        # Threads meet after every operator, so one that shares its core with the front end would hold up the rest.
+        limit_threads((usable_cores() - 1) // local_ranks)
     group = join_group(load, device)
     kernels = choose_kernels(config, spec, device, group.gather)
 
@@ -86,16 +106,20 @@ def start_runtime(load: Load, tick: Callable[[], None]) -> tuple[Runtime, Ready]
     free = least(group, device, free if cuda and ":" not in config.device else free // local_ranks)
     placement = place_on_card(config, spec, hardware_of(device, free)) if cuda else None
     slots = placement.slots if placement else count_cpu_slots(config, spec, free)
-    if group.rank == 0 and (summary := f"{kernels.summary} {placement.summary if placement else ''}".strip()):
-        print(summary, file=sys.stderr)
+
+    def say(text: str) -> None:
+        if group.rank == 0 and text:
+            print(text, file=sys.stderr)
+
+    say(f"{kernels.summary} {placement.summary if placement else ''}".strip())
     runtime = load_runtime(config, spec, device, group, kernels, placement, tick)
 
     loaded = time.perf_counter()
     if placement:
         runtime.camera.capacity = placement.camera_moves
         sizes, recorder = sizes_to_warm(spec, config.largest), cuda_recorder() if placement.graph_sizes else None
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):  # tuning later would stall a stream
-            warm_up(runtime, config.largest, slots, recorder, sizes, sizes[: placement.graph_sizes])
+        with tuning_convolutions():
+            warm_up(runtime, config.largest, slots, recorder, sizes, sizes[: placement.graph_sizes], say)
         torch.cuda.empty_cache()
     return runtime, Ready(
         device="cuda" if cuda else "cpu",

@@ -12,7 +12,7 @@ from worldreel.engine.config import EngineConfig
 from worldreel.engine.inputs.camera import Rig
 from worldreel.engine.inputs.prompt import read_prompt
 from worldreel.engine.inputs.trajectory import load_trajectory
-from worldreel.engine.kernels import Kernels
+from worldreel.engine.kernels import Kernels, cpu
 from worldreel.engine.kernels.cpu import cpu_kernels
 from worldreel.engine.models.dit import Dit, to_patches
 from worldreel.engine.models.rays import ray_tokens
@@ -20,12 +20,27 @@ from worldreel.engine.ranks.forward import COMMIT
 from worldreel.engine.shapes import DIT_SHAPES
 
 
-@pytest.mark.parametrize("tuned", [True, False])
-@pytest.mark.parametrize("name", ["path", "keys", "chunk4"])
-def test_rollout(name, tuned):
-    case = Case(name)
+@pytest.mark.parametrize(
+    "name, library",
+    [
+        ("path", None),
+        ("keys", None),
+        ("chunk4", None),
+        ("keys", "onednn"),
+        pytest.param("path", "onednn", marks=pytest.mark.slow),
+        pytest.param("chunk4", "onednn", marks=pytest.mark.slow),
+        pytest.param("keys", "mkl", marks=pytest.mark.slow),
+        pytest.param("keys", "torch", marks=pytest.mark.slow),
+    ],
+)
+def test_rollout(name, library, monkeypatch):
+    """With the kernels that each kind of processor gets, or with the plain ones."""
+    if library in ("mkl", "onednn") and not torch.backends.mkl.is_available():
+        pytest.skip("these libraries are chosen only on x86")
+    monkeypatch.setattr(cpu, "ONEDNN_HEAD_DIM", 1)  # the tiny model's heads are small
+    case, tuned = Case(name), library is not None
     golden, frames = case.tensors, case.settings["chunk_frames"]
-    runtime = case.runtime(cpu_kernels(CONFIG, bf16=False) if tuned else Kernels(fold_text=False))
+    runtime = case.runtime(cpu_kernels(CONFIG, False, library) if tuned else Kernels(fold_text=False))
     for chunk, rollout in enumerate(case.play(runtime if tuned else latents_only(runtime))):
         assert np.abs(rollout.motions - golden["relative_poses"][chunk * frames :][:frames]).max() < 1e-5
         assert error(rollout.unpatch(rollout.stream.condition), golden["condition"][chunk]) < 1e-4

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
 from worldreel.engine.link.process import local_variables
-from worldreel.engine.ranks.joining import take_device
+from worldreel.engine.ranks.joining import limit_threads, take_device
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a CUDA that does not start")
 
@@ -66,3 +67,14 @@ joining.join_group(Load(config=EngineConfig(ranks=2), spec=None, store=store, gr
     variables = os.environ | local_variables(0, 2)
     done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "rank 0 could not connect to the others" in done.stderr
+
+
+@pytest.mark.parametrize("chosen, most, threads", [(None, 2, 2), (None, 8, 3), (None, 0, 1), ("3", 1, 3)])
+def test_threads_are_only_ever_lowered_and_never_against_the_operator(monkeypatch, request, chosen, most, threads):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    if chosen:
+        monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    torch.set_num_threads(3)
+    limit_threads(most)
+    assert torch.get_num_threads() == threads

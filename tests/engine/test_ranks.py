@@ -11,7 +11,7 @@ import pytest
 import worldreel
 from tests.harness import IMAGE, MODEL, QUICK
 from tests.in_process import Case, Rollout, levels
-from worldreel.engine.inputs.keys import parse_actions
+from tests.upscaler import spandrel_frames, write_upscaler
 
 ACTIONS = "w*4,jl,ia,d*15"
 WINDOW = {"sink": 3, "window": 6}  # the third chunk rolls it
@@ -23,17 +23,28 @@ AWKWARD_SIZES = {"80x48": 3, "16x16": 2, "48x16": 2}  # and the chunks to make
 def one_rank(size, chunks):
     case = Case("path")
     case.settings |= WINDOW
-    rollout = Rollout(case.runtime(model=QUICK), size=size, keys=parse_actions(ACTIONS))
+    rollout = Rollout(case.runtime(model=QUICK), size=size, actions=ACTIONS)
     return np.concatenate([rollout.step() for _ in range(chunks)])
 
 
 @pytest.mark.filterwarnings("ignore:the camera input covers")
-@pytest.mark.parametrize("options", [{"ranks": 4}, {"ranks": 2, "split_vae": False}], ids=str)
-def test_sizes_that_do_not_divide(options, tmp_path):
-    with worldreel.Engine(QUICK, device="cpu", data_dir=tmp_path, **WINDOW, **options) as engine:
-        for size, chunks in AWKWARD_SIZES.items():
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"ranks": 2}, {"48x16": 3}),
+        pytest.param({"ranks": 4}, AWKWARD_SIZES, marks=pytest.mark.long),
+        pytest.param({"ranks": 2, "split_vae": False}, AWKWARD_SIZES, marks=pytest.mark.slow),
+    ],
+    ids=["2 ranks", "4 ranks", "2 ranks, each with the whole VAE"],
+)
+def test_sizes_that_do_not_divide(options, sizes, tmp_path):
+    upscaler = write_upscaler(tmp_path)
+    with worldreel.Engine(QUICK, device="cpu", data_dir=tmp_path, upscaler=upscaler, **WINDOW, **options) as engine:
+        for size, chunks in sizes.items():
             frames = engine.generate("a lake", IMAGE, size=size, seed=1, actions=ACTIONS, frames=12 * chunks - 3)
             assert levels(frames, one_rank(size, chunks)) <= 1
+        enlarged = engine.generate("a lake", IMAGE, size=size, seed=1, actions=ACTIONS, frames=len(frames), upscale=4)
+        assert levels(enlarged, spandrel_frames(upscaler, frames, 4)) <= 1
 
 
 @pytest.mark.gpu

@@ -4,7 +4,6 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from transformers import UMT5Config, UMT5EncoderModel
 
 from worldreel.engine.checkpoints.sizes import umt5_shape
 from worldreel.engine.errors import InputError
@@ -19,6 +18,8 @@ UNUSUAL = {"relative_attention_num_buckets": 12, "relative_attention_max_distanc
 @pytest.mark.parametrize("length", [1, 19, TEXT_ROWS])
 @torch.no_grad()
 def test_rows_equal_those_of_a_padded_and_masked_prompt(settings, length):
+    from transformers import UMT5Config, UMT5EncoderModel
+
     torch.manual_seed(length)
     theirs = UMT5EncoderModel(UMT5Config(**SIZES, **settings)).eval()
     for weight in theirs.parameters():
@@ -31,6 +32,8 @@ def test_rows_equal_those_of_a_padded_and_masked_prompt(settings, length):
 
 
 def test_what_a_config_leaves_out_is_as_in_transformers():
+    from transformers import UMT5Config
+
     assert asdict(Umt5Shape(**SIZES)).items() <= UMT5Config(**SIZES).to_dict().items()
 
 

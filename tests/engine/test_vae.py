@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from diffusers import AutoencoderKLWan
 
 from tests.harness import MODEL
 from tests.in_process import CONFIG, Case, error
@@ -25,6 +24,8 @@ CPU, PLAIN = torch.device("cpu"), VaeKernels()
 
 @pytest.fixture(scope="module")
 def oracle():
+    from diffusers import AutoencoderKLWan
+
     return AutoencoderKLWan.from_pretrained(MODEL / "vae").float().requires_grad_(False)
 
 
@@ -33,7 +34,7 @@ def vae():
     return load_vae(find_model(CONFIG), CPU, torch.float32)
 
 
-@pytest.fixture(params=[(), ("late_bias", "encode_singly"), ("winograd",)], ids=str)
+@pytest.fixture(params=[(), ("late_bias", "encode_singly"), ("winograd", "skip_zero_history")], ids=str)
 def kernels(request, monkeypatch):
     monkeypatch.setattr(vae_layout, "WINOGRAD_CHANNELS", 1)  # the tiny model's layers are narrow
     return VaeKernels(**dict.fromkeys(request.param, True))
@@ -65,14 +66,24 @@ def test_streamed_encode_equals_whole_encode(oracle, vae, kernels):
     torch.testing.assert_close(ours * vae.std + vae.mean, whole, atol=1e-4, rtol=0)
 
 
+class WatchedBuffers(Buffers):
+    def __init__(self):
+        super().__init__(CPU)
+        self.given = []
+
+    def get(self, *arguments, **options):
+        self.given.append(super().get(*arguments, **options))
+        return self.given[-1]
+
+
 def test_a_restore_rebuilds_the_history_to_the_bit_over_nan(vae, monkeypatch):
     monkeypatch.setattr(vae_layout, "WINOGRAD_CHANNELS", 1)
     spec, kernels = find_model(CONFIG), VaeKernels(winograd=True, half_history=True)
     depth = decode_depth(spec, replace(spec.preset, chunk_frames=1))
-    latents, tails = noise(depth + 4, 1, 2, 16).split(1), Buffers(CPU)
+    latents, tails = noise(depth + 4, 1, 2, 16).split(1), WatchedBuffers()
     vae.decode(latents[0], VaeState(tails, True, Group(), [], kernels))
     unbroken = streamed(vae.decode, latents[1:], kernels, tails)
-    for history in tails._home.values():
+    for history in tails.given:
         history.fill_(torch.nan)
     restored = streamed(vae.decode, latents[-depth - 1 :], kernels, tails)
     assert restored[:4].isnan().all()
@@ -101,6 +112,8 @@ def test_bf16_decode():
 
 
 def test_the_full_size_vae_has_diffusers_tensors():
+    from diffusers import AutoencoderKLWan
+
     with torch.device("meta"):
         ours, theirs = Vae(VaeShape()).state_dict(), AutoencoderKLWan().state_dict()
     assert {name: tensor.shape for name, tensor in ours.items()} == {name: t.shape for name, t in theirs.items()}

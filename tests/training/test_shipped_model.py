@@ -2,7 +2,7 @@
 
 import pytest
 
-from training import evaluate, flow, world
+from training import evaluate, flow, sharpness, world
 from training.playback import Player, Trial
 from worldreel.engine.checkpoints.find import DEMO
 
@@ -31,3 +31,11 @@ def test_the_start_image_sets_the_look_until_a_prompt_names_one(player):
     frames = player.play(trial, {1: "Über the hills, at NIGHT! <b>"})
     assert looks[evaluate.look_shown(frames, trial, slice(8, 9))] == "snow"
     assert looks[evaluate.look_shown(frames, trial, slice(20, 21))] == "night"
+
+
+def test_the_upscaler_is_nearer_to_the_truth_than_bicubic_and_steadier():
+    trial = Trial.draw(evaluate.FIRST_SEED, chunks=1, moving=True)
+    small, truth = sharpness.decoded(trial), trial.truth(scale=4)
+    ours, plain = sharpness.upscaled(small), sharpness.bicubic(small)
+    assert evaluate.psnr(ours, truth) >= evaluate.psnr(plain, truth) + 1.5
+    assert sharpness.flicker(ours, truth) <= sharpness.flicker(plain, truth)

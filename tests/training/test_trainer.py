@@ -1,12 +1,14 @@
 import json
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from training import export, loop, recipe, streams, vae, walks, world
+from training import export, loop, recipe, streams, upscaler, vae, walks, world
 from training.dit import StreamingDit
-from worldreel.engine.checkpoints.find import DEMO
+from worldreel.engine.checkpoints.find import DEMO, find_model
+from worldreel.engine.config import EngineConfig
 
 CPU = torch.device("cpu")
 
@@ -33,6 +35,15 @@ def test_a_model_that_is_read_and_written_again_is_unchanged(tmp_path):
     for part in ("transformer", "vae"):
         written, shipped = (load_file(folder / part / export.WEIGHTS) for folder in (tmp_path, DEMO))
         torch.testing.assert_close(written, shipped, atol=0, rtol=0)
+
+
+def test_a_model_uses_the_upscaler_that_was_trained_for_it_and_keeps_its_fingerprint(tmp_path):
+    model = shutil.copytree(DEMO, tmp_path / "model", ignore=shutil.ignore_patterns("upscaler"))
+    before = find_model(EngineConfig(model=str(model)))
+    upscaler.main(model, tmp_path, length=0.001)
+    after = find_model(EngineConfig(model=str(model)))
+    assert (before.upscale_factors, after.upscale_factors) == ((1,), (1, 2, 4))
+    assert after.fingerprint == before.fingerprint == find_model(EngineConfig()).fingerprint
 
 
 def train_dit(run, steps):

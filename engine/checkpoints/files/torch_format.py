@@ -26,7 +26,7 @@ def list_torch_file(source: Source) -> Checkpoint:
     data = records["data.pkl"].read()
     checkpoint = Checkpoint(source.name, [source], checksums=records["data.pkl"].crc32 is not None)
     try:
-        Walk(checkpoint, records, steps=100_000 + len(data)).visit(pickles.parse(data), ())
+        TensorFinder(checkpoint, records, steps=100_000 + len(data)).visit(pickles.parse(data), ())
     except pickles.RunsCode as call:
         raise InputError(f"{source.name} tries to run code: its pickle calls {str(call)!r}. Nothing was run") from None
     except ValueError as error:
@@ -47,7 +47,7 @@ def label(key: Any) -> str:
     return "None" if key is None else "?"
 
 
-class Walk:
+class TensorFinder:
     def __init__(self, checkpoint: Checkpoint, records: dict[str, Record], steps: int) -> None:
         self.checkpoint = checkpoint
         self.records = records

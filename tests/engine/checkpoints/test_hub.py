@@ -80,3 +80,10 @@ def test_a_busy_hub_is_waited_for_but_not_for_ever(hub, commit, monkeypatch, rea
             reader(NAME)
     hub.busy_until = time.monotonic() + 0.5
     assert reader(NAME)
+
+
+def test_a_short_name_and_the_models_own_tiny_decoder(hub, abot_models):
+    shutil.copytree(abot_models[512], hub.root / "acvlab/ABot-World-0-5B-LF")
+    spec = find("abot-5b", decoder="tiny")
+    assert spec.name == "acvlab/ABot-World-0-5B-LF" and spec.answers_to("abot-5b") and "Apache-2.0" in spec.description
+    assert spec.tiny_decoder.path == spec.files.dit[0].with_name("taew2_2.pth") and spec.tiny_decoder.path.exists()

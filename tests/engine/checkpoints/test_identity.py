@@ -221,3 +221,6 @@ def test_the_demos_card():
     demo, plain = find("demo"), find(CHECKPOINT)
     assert (demo.play_chunk_frames, demo.lens, demo.repaints) == (1, (500, 500, 48, 32), True)
     assert (plain.play_chunk_frames, plain.lens, plain.repaints) == (None, None, False)
+    size, given = demo.native_size, (48, 32, 24, 16)
+    assert demo.shown_lens(size, given) == [64 / 96, 1, 0.5, 25 / 64] and "at night" in demo.events
+    assert plain.shown_lens(size, given) == [0.5, 0.5, 0.25, 0.25] and plain.events == ()

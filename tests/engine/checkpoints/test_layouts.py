@@ -142,6 +142,7 @@ def test_options_amend_a_preset():
         find(CHECKPOINT, preset="fast")
 
 
+@pytest.mark.slow
 def test_text_to_video_agrees_with_diffusers_on_a_first_chunk(tmp_path, original):
     from diffusers import WanTransformer3DModel
     from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
@@ -162,6 +163,7 @@ def test_text_to_video_agrees_with_diffusers_on_a_first_chunk(tmp_path, original
     assert error(latents, x) < 1e-4
 
 
+@pytest.mark.slow
 def test_text_to_video_needs_no_image_and_refuses_camera_input(tmp_path, original):
     model, out = write_self_forcing(tmp_path / "self_forcing_dmd.pt"), tmp_path / "out.npy"
     command = ["generate", "--model", model, "--base-model", original, "--prompt", "a lake", "--size", "32x32"]

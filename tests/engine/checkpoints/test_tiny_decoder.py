@@ -41,6 +41,7 @@ def assert_expected(pixels):
     np.testing.assert_allclose(pixels, np.load(EXPECTED), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_streamed_on_one_two_and_four_ranks(file, tmp_path):
     assert_expected(decode(load(file), LATENTS, Group()))
     subprocess.run([sys.executable, tiny_decoder.__file__, file, tmp_path, "2", "4"], check=True)
@@ -67,13 +68,16 @@ def test_its_flops_are_what_torch_counts(file, monkeypatch):
     assert flops.nominal(spec, Size(832, 480), 4, 9)["vae"].flops_per_chunk_all_ranks == pytest.approx(1.63e12, 0.01)
 
 
-def test_an_engine_uses_it_and_its_walk_is_made_again_with_the_full_decoder(file, tmp_path):
+@pytest.mark.slow
+def test_an_engine_uses_it_and_its_walk_is_made_again_with_the_full_decoder(file, quick_engine, tmp_path):
     fields = {"prompt": "a lake", "image": IMAGE, "size": "32x32", "seed": 1}
-    with worldreel.Engine(QUICK, decoder=str(file), data_dir=tmp_path) as engine, engine.stream(**fields) as stream:
+    with (
+        worldreel.Engine(QUICK, device="cpu", decoder=str(file), data_dir=tmp_path) as engine,
+        engine.stream(**fields) as stream,
+    ):
         soft = next(stream)
         stream.save(tmp_path / "soft.walk")
-    with worldreel.Engine(QUICK, data_dir=tmp_path) as engine:
-        full, again = engine.generate(**fields, frames=9), engine.generate(walk=tmp_path / "soft.walk")
+    full, again = quick_engine.generate(**fields, frames=9), quick_engine.generate(walk=tmp_path / "soft.walk")
     assert soft.ledger["decoder"].endswith("+tiny")
     assert soft.frames.shape == full.shape and not np.array_equal(soft.frames, full)
     assert np.array_equal(again, full)
@@ -118,3 +122,9 @@ def test_from_the_hub(file, hub):
     assert (tiny.path.read_bytes(), tiny.latents) == (file.read_bytes(), "normalised")
     with pytest.raises(InputError, match=r"^decoder: .*has no file other\.pth"):
         spec_of("owner/decoders/other.pth")
+
+
+def test_tiny_is_the_published_decoder_for_a_model_that_has_none(file, hub):
+    (folder := hub.root / "lightx2v/Autoencoders").mkdir(parents=True)
+    (folder / file.name).write_bytes(file.read_bytes())
+    assert spec_of("tiny").tiny_decoder.fingerprint == spec_of(file).tiny_decoder.fingerprint
