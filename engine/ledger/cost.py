@@ -16,8 +16,24 @@ TFLOPS = {  # with few rows, and with many
     ("conv", "bf16"): (450, 450),
 }
 MEMORY_GB_S = 2500
+LAUNCH_MS = 0.0017  # the gap between two kernels of a graph
 EXCHANGE_MS = 0.015
 HOST_MS = 4  # a chunk's round trip through the front end
+
+# The rates above give the best case. These give the other end of a projection's range.
+SLOW_SHARE = 0.9  # of each rate, as under a power limit
+SLOW_LINK_GB_S = 68  # vLLM-Omni reports 105 ms of exchanges in a chunk of the 14B on four H200s, for 7.2 GB
+
+
+def slowed(card: Card) -> Card:
+    """The card as the slow end of a range assumes it."""
+    return card._replace(
+        bf16=SLOW_SHARE * card.bf16,
+        tf32=SLOW_SHARE * card.tf32,
+        fp8=card.fp8 and SLOW_SHARE * card.fp8,
+        memory_gb_s=round(SLOW_SHARE * card.memory_gb_s),
+        link_gb_s=min(card.link_gb_s, SLOW_LINK_GB_S),
+    )
 
 
 def arithmetic_ms(card: Card, family: str, number_type: str, flops: float, rows: int = MANY_ROWS) -> float:

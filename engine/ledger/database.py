@@ -24,8 +24,8 @@ def files_of(file: Path) -> list[Path]:
 
 def open_database(file: Path, migrations: list[str]) -> sqlite3.Connection:
     """Bring a file to version len(migrations). Released scripts never change: a new format appends one."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    _keep_private(file)
+    make_data_folder(file.parent)
+    keep_private(file)
     with ExitStack() as on_failure:
         try:
             db = sqlite3.connect(file, timeout=10, check_same_thread=False)
@@ -47,12 +47,19 @@ def open_database(file: Path, migrations: list[str]) -> sqlite3.Connection:
         except sqlite3.DatabaseError as error:
             if is_damage(error) or error.sqlite_errorcode == sqlite3.SQLITE_ERROR:  # such as a table that is gone
                 raise DamagedDatabase(f"cannot open {file}: it is damaged ({error})") from error
-            raise InputError(f"cannot open {file}: {error}") from error
+            raise InputError(f"cannot open {file}: {error}", "data_dir") from error
         on_failure.pop_all()
     return db
 
 
-def _keep_private(file: Path) -> None:
+def make_data_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make {folder} ({error.strerror}); choose another --data-dir", "data_dir") from None
+
+
+def keep_private(file: Path) -> None:
     """These files hold users' prompts and pictures. SQLite gives its side files the database's mode."""
     with suppress(OSError):  # it exists, or SQLite is about to say why it cannot
         file.touch(0o600, exist_ok=False)

@@ -7,22 +7,25 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.checkpoints.locate import SHORT_NAMES
 from worldreel.engine.checkpoints.spec import ModelSpec
-from worldreel.engine.checkpoints.tiny_decoder import find_tiny_decoder
+from worldreel.engine.checkpoints.tiny_decoder import OWN, find_tiny_decoder, has_wan_latents
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
+from worldreel.engine.ledger.cost import slowed
 from worldreel.engine.ledger.memory import FP8_CAPABILITY, Placement, place
 from worldreel.engine.ledger.peaks import Card
 from worldreel.engine.ledger.projection import project_chunk
-from worldreel.engine.shapes import DIT_SHAPES, Size, VaeShape
+from worldreel.engine.shapes import DIT_SHAPES, Size
 
 REAL_TIME_FPS = 16
 MOST_CARDS = 8  # in one machine
 BUSY_BYTES = 2_000_000_000  # more than NCCL and a desktop take
+LARGE, SMALL = SHORT_NAMES["lingbot-14b"], "lingbot-1.3b"
 # The published models, and the random ones that have their shapes.
-LARGE, SMALL = "robbyant/lingbot-world-v2-14b-causal-fast-diffusers", "robbyant/lingbot-world-v2-1.3b-causal-fast"
-STAND_INS = {LARGE: "random:14b", LARGE.removesuffix("-diffusers"): "random:14b", SMALL: "random:1.3b"}
-SMALLER = (Size(640, 368), 50), (Size(512, 288), 110)  # each with its weight as a concession
+STAND_INS = {name: f"random:{short}" for short, hub_id in SHORT_NAMES.items() for name in (short, hub_id)}
+STAND_INS[LARGE.removesuffix("-diffusers")] = STAND_INS[LARGE]
+SMALLER = (Size(832, 480), 40), (Size(640, 368), 50), (Size(512, 288), 110)  # each with its weight as a concession
 
 
 class Hardware(NamedTuple):
@@ -39,8 +42,10 @@ class Hardware(NamedTuple):
 class Forecast:
     config: EngineConfig
     placement: Placement
-    parts_ms: dict[str, float]  # empty if the card's speed is unknown
-    fps: float | None  # of one stream that has the cards to itself
+    parts_ms: dict[str, float]  # the best case; empty if the card's speed is unknown
+    slowest_ms: float | None = None  # the whole chunk, at the other end of the range
+    fps: float | None = None  # of one stream that has the cards to itself, at best
+    slowest_fps: float | None = None
 
     @property
     def real_time(self) -> bool:
@@ -59,9 +64,10 @@ class Suggestion(NamedTuple):
     gives_up: list[str]
     streams: int
     projected_fps: float | None
+    slowest_fps: float | None
 
     def __str__(self) -> str:
-        speed = "" if self.projected_fps is None else f", a projected {self.projected_fps:.1f} fps"
+        speed = f", a projected {self.slowest_fps:.1f} to {self.projected_fps:.1f} fps" if self.projected_fps else ""
         loss = f"It gives up {'; '.join(self.gives_up)}." if self.gives_up else "It gives up nothing."
         return (
             f"{self.aim} (room for {self.streams} stream{'s' * (self.streams > 1)}{speed}):\n  {self.command}\n  {loss}"
@@ -77,14 +83,22 @@ def planned_model(config: EngineConfig) -> ModelSpec:
 
 def amended(spec: ModelSpec, config: EngineConfig) -> ModelSpec:
     """The same model under other options, without reading it again."""
-    tiny = spec.tiny_decoder or find_tiny_decoder(config.decoder, config.decoder_latents, spec.vae, weights=False)
+    tiny = spec.tiny_decoder or find_tiny_decoder(
+        config.decoder, config.decoder_latents, spec.vae, spec.own_tiny_decoder, weights=False
+    )
     return replace(spec, preset=config.over(spec.preset), tiny_decoder=tiny)
 
 
 def forecast(spec: ModelSpec, config: EngineConfig, hardware: Hardware) -> Forecast:
-    parts = project_chunk(spec, config, config.largest, hardware.card) if hardware.card else {}
-    fps = 4000 * spec.preset.chunk_frames / sum(parts.values()) if parts else None
-    return Forecast(config, place(spec, config, hardware.capability, hardware.free), parts, fps)
+    placement = place(spec, config, hardware.capability, hardware.free)
+    if hardware.card is None:
+        return Forecast(config, placement, {})
+    parts = project_chunk(spec, config, config.largest, hardware.card)
+    # At the slow end no exchange hides behind a matmul, and SageAttention gains nothing.
+    no_gains = config.model_copy(update={"overlap": False, "attention": "auto"})
+    slowest_ms = sum(project_chunk(spec, no_gains, config.largest, slowed(hardware.card)).values())
+    fps, slowest_fps = (1000 * 4 * spec.preset.chunk_frames / ms for ms in (sum(parts.values()), slowest_ms))
+    return Forecast(config, placement, parts, slowest_ms, fps, slowest_fps)
 
 
 def concessions(spec: ModelSpec, config: EngineConfig, hardware: Hardware) -> list[list[Concession]]:
@@ -98,13 +112,14 @@ def concessions(spec: ModelSpec, config: EngineConfig, hardware: Hardware) -> li
     if config.precision == "exact":
         types = "FP8 matmuls and a BF16 decoder" if hardware.capability >= FP8_CAPABILITY else "a BF16 decoder"
         kinds.append([Concession({"precision": "fast"}, f"exact arithmetic, for {types}", 10)])
-    if spec.tiny_decoder is None and spec.vae == VaeShape():
-        kinds.append([Concession({"decoder": "taew2_1.pth"}, "fine detail, for a tiny decoder (a file to fetch)", 20)])
+    if spec.tiny_decoder is None and has_wan_latents(spec.vae):
+        kinds.append([Concession({"decoder": OWN}, "fine detail, for a tiny decoder", 20)])
     if preset.sink + preset.chunk_frames <= 12 < preset.window:
         kinds.append([Concession({"window": 12}, f"{preset.window - 12} of the {preset.window} frames remembered", 25)])
     fewer = [count for count in (3, 2) if count < preset.steps]
     kinds.append([Concession({"steps": n}, f"{preset.steps - n} of {preset.steps} steps", 150 - 40 * n) for n in fewer])
-    smaller = [(size, weight) for size, weight in SMALLER if size.area < config.largest.area and not spec.native_size]
+    sizes = [(spec.rounded_size(size), weight) for size, weight in SMALLER]
+    smaller = [(size, weight) for size, weight in sizes if size.area < config.largest.area and not spec.native_size]
     kinds.append([Concession({"max_size": str(size)}, f"sizes above {size}", weight) for size, weight in smaller])
     if spec.dit == DIT_SHAPES["14b"]:
         model = SMALL if spec.files or config.model in STAND_INS else "random:1.3b"
@@ -151,8 +166,8 @@ def suggest(spec: ModelSpec, config: EngineConfig, hardware: Hardware) -> list[S
     if helpful and ":" not in config.device:
         found[f"With {helpful[0].config.ranks} cards"] = helpful[0], []
     return [
-        Suggestion(aim, serve_command(expected.config), losses, expected.placement.slots, expected.fps)
-        for aim, (expected, losses) in found.items()
+        Suggestion(aim, serve_command(each.config), losses, each.placement.slots, each.fps, each.slowest_fps)
+        for aim, (each, losses) in found.items()
     ]
 
 

@@ -16,7 +16,7 @@ from worldreel.engine.shapes import TEXT_ROWS, Size, parse_size
 
 VERSION = 1
 TOTAL = "flops_per_chunk_all_ranks"
-STAGES = ("queue_ms", "conditioning_ms", "denoise_ms", "decode_ms", "cache_write_ms", "encode_ms")
+STAGES = ("queue_ms", "conditioning_ms", "denoise_ms", "decode_ms", "upscale_ms", "cache_write_ms", "encode_ms")
 WAITS = ("restore_ms", "text_ms", *STAGES)  # all that a chunk can wait for, in order
 LEFT_OUT = {
     "recalled": "recalled from a walk",
@@ -52,7 +52,7 @@ def steady_report(run: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, 
     """`rows` are ledger rows of one run, oldest first."""
     kept, reasons = _comparable(rows)
     by_work = sorted(kept, key=lambda row: row["executed"]["dit"][TOTAL])
-    times = {stage: median(row[stage] for row in kept) for stage in (*STAGES, "delivery_interval_ms")}
+    times = {stage: median(row.get(stage) for row in kept) for stage in (*STAGES, "delivery_interval_ms")}
     times["dit_ms"] = median(row["denoise_ms"] + row["cache_write_ms"] for row in kept if _committed(row))
     latest = rows[-REPORT_ROWS:]
     left_out = {reason: [row for row in latest if reasons.get(id(row)) == reason] for reason in LEFT_OUT}
@@ -82,6 +82,7 @@ def _comparable(rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[
     keep(lambda row: row["steady"], "window_filling")
     keep(_committed, "not_committed", unless_none=True)
     keep(lambda row: row["size"] == rows[-1]["size"], "other_size")
+    keep(lambda row: row.get("upscale", 1) == rows[-1].get("upscale", 1), "other_size")
     keep(lambda row: row.get("preset") == rows[-1].get("preset"), "other_preset")
     keep(lambda row: not row["work"]["encoded_frames"], "image_encoder", unless_none=True)
     return rows, reasons
@@ -106,13 +107,15 @@ def predicted_report(spec: ModelSpec, config: EngineConfig, size: Size) -> dict[
     camera_frames = preset.chunk_frames * spec.dit.camera
     work = Work(camera_frames=camera_frames, encoded_frames=0, text_rows=TEXT_ROWS, new_prompt=False)
     executed = flops.executed(spec, size, config.ranks, chunk, work, config.split_vae)
+    if spec.upscaler:
+        executed["upscaler"] = flops.upscaling(spec.upscaler, size, config.ranks, chunk, preset.chunk_frames)
     row = {
         "size": str(size),
-        "kv_length": preset.window * size.tokens,
+        "kv_length": preset.visible_keys(chunk, spec.grid(size).tokens),
         "nominal": {part: vars(count) for part, count in flops.nominal(spec, size, config.ranks, chunk).items()},
         "executed": {part: vars(count) for part, count in executed.items()},
     }
-    run = {"model": spec.name, "ranks": config.ranks, "precision": config.precision, "preset": vars(preset)}
+    run = {"model": spec.name, "ranks": config.ranks, "precision": config.precision, "preset": preset.as_dict()}
     memory = vars(plan_memory(spec, config, size, cuda=config.device != "cpu"))
     return _report(run, row, {}) | {"memory_bytes_per_rank": memory, "scope": PREDICTED}
 
@@ -130,9 +133,14 @@ def _report(run: dict[str, Any], row: dict[str, Any] | None, times: dict[str, fl
         return mfu(count, ms, ranks, peaks.get(number_type))
 
     def executed_part(part: str, ms: float | None) -> dict[str, Any]:
-        number_type = run.get("number_types", {}).get(part)
+        number_type = run.get("number_types", {}).get("vae" if part == "upscaler" else part)  # it has the decoder's
         counts = {key: executed[part][key] for key in (TOTAL, "by_family", "per_rank")}
         return counts | {"mfu": use(counts[TOTAL], ms, number_type), "peak": number_type}
+
+    upscaler = None
+    if "upscaler" in executed:
+        upscaler = {"wall_ms": times.get("upscale_ms"), "executed": executed_part("upscaler", times.get("upscale_ms"))}
+        total_executed += executed["upscaler"][TOTAL]
 
     return {
         "version": VERSION,
@@ -166,6 +174,7 @@ def _report(run: dict[str, Any], row: dict[str, Any] | None, times: dict[str, fl
             "note": "decode_ms includes the conversion to bytes, the gather and the copy to the host.",
             "executed": executed_part("vae", decode_ms),
         },
+        "upscaler": upscaler,
         "end_to_end": {
             "delivery_interval_ms": interval,
             "fps": 4000 * preset["chunk_frames"] / interval if interval else None,
@@ -174,5 +183,5 @@ def _report(run: dict[str, Any], row: dict[str, Any] | None, times: dict[str, fl
             "mfu_bf16_dense_reference": use(total, interval, "bf16"),
             "tflops_per_s_per_gpu": mfu(total, interval, ranks, 1.0),  # type: ignore[arg-type]
         },
-        "stages": {stage: times.get(stage) for stage in STAGES},
+        "stages": {stage: times.get(stage) for stage in STAGES if upscaler or stage != "upscale_ms"},
     }

@@ -28,12 +28,14 @@ class Run:
         self.counts = functools.lru_cache(256)(self._counts)  # steady chunks are all alike
 
     def _counts(
-        self, size: Size, preset: Preset, chunk: int, work: Work, recalled: bool
+        self, size: Size, preset: Preset, chunk: int, work: Work, recalled: bool, upscaled: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         spec = replace(self.spec, preset=preset)
         nominal = flops.nominal(spec, size, self.config.ranks, chunk)
         cpu, fast = self.ready.device == "cpu", self.config.precision == "fast"
         executed = flops.executed(spec, size, self.config.ranks, chunk, work, self.config.split_vae, cpu, fast)
+        if upscaled and spec.upscaler:
+            executed["upscaler"] = flops.upscaling(spec.upscaler, size, self.config.ranks, chunk, preset.chunk_frames)
         if recalled:
             nominal["dit"] = executed["dit"] = flops.Count(0, {}, {})
         return {part: vars(n) for part, n in nominal.items()}, {part: vars(n) for part, n in executed.items()}
@@ -46,9 +48,12 @@ class Run:
     def number_types(self) -> dict[str, str]:
         """What each stage's matmuls run in, and so which peak it is held against."""
         cuda = self.ready.device == "cuda"
+        dit = "bf16" if cuda else "fp32"
         if self.config.precision == "fast":
-            return {"dit": "fp8" if cuda and self.ready.has_fp8 else "bf16", "vae": "bf16"}
-        return {"dit": "bf16", "vae": "tf32"} if cuda else {"dit": "fp32", "vae": "fp32"}
+            dit = "fp8" if cuda and self.ready.has_fp8 else "bf16"
+        if self.config.half_decoder:
+            return {"dit": dit, "vae": "bf16"}  # FP16 has the same peak
+        return {"dit": dit, "vae": "tf32" if cuda else "fp32"}
 
     def describe(self) -> dict[str, Any]:
         tiny = self.spec.tiny_decoder
@@ -58,8 +63,9 @@ class Run:
             "random_weights": self.spec.files is None,
             **self.config.model_dump(include={"ranks", "precision", "fp8_attention", "eager", "split_vae"}),
             **self.ready.model_dump(exclude={"type", "has_fp8"}),
-            "preset": vars(self.spec.preset),
-            "tiny_decoder": tiny and {"file": tiny.path.name, "latents": tiny.latents},
+            "preset": self.spec.preset.as_dict(),
+            "tiny_decoder": tiny and {"file": tiny.path and tiny.path.name, "latents": tiny.latents},
+            "upscaler": self.spec.upscaler and self.spec.upscaler.fingerprint,
             "peaks": self.peaks,
             "number_types": self.number_types,
         }
@@ -102,6 +108,14 @@ class Row:
     text_ms: float | None = None
     recalled: bool = False
     restore: dict[str, float] | None = None
+    upscale: int = 1
+    upscale_ms: float | None = None
+
+    @property
+    def rank_ms(self) -> float:
+        """For how long it occupied each rank."""
+        stages = self.conditioning_ms, self.denoise_ms, self.decode_ms, self.upscale_ms, self.cache_write_ms
+        return sum(ms or 0 for ms in stages)
 
 
 def start_row(
@@ -113,28 +127,31 @@ def start_row(
     work: Work,
     times: dict[str, float],
     recalled: bool = False,
+    upscale: int = 1,
 ) -> Row:
     """A chunk is `recalled` if it was decoded from a walk's latents."""
     config, visible = run.config, preset.visible_frames(chunk)
-    nominal, executed = run.counts(size, preset, min(chunk, preset.first_steady_chunk), work, recalled)
+    nominal, executed = run.counts(size, preset, min(chunk, preset.first_steady_chunk), work, recalled, upscale > 1)
     return Row(
         run_id=run.id,
         session_id=session_id,
         chunk=chunk,
         created_at=time.time(),
         size=str(size),
-        kv_length=visible * size.tokens,
+        kv_length=preset.visible_keys(chunk, run.spec.grid(size).tokens),
         steady=chunk > 0 and visible == preset.window and not recalled,
-        preset=vars(preset),
+        preset=preset.as_dict(),
         recalled=recalled,
-        precision=config.precision + "+fp8-attention" * config.fp8_attention,
-        decoder=run.number_types["vae"] + "+tiny" * bool(run.spec.tiny_decoder),
+        precision=config.precision_name,
+        decoder=(config.half_decoder or run.number_types["vae"]) + "+tiny" * bool(run.spec.tiny_decoder),
         work=work.model_dump(),
         nominal=nominal,
         executed=executed,
         conditioning_ms=times["conditioning"],
         denoise_ms=times["denoise"],
         decode_ms=times["decode"],
+        upscale=upscale,
+        upscale_ms=times["upscale"] if upscale > 1 else None,
     )
 
 
@@ -168,6 +185,7 @@ def complete_row(row: Row, run: Run, done: list[Done]) -> None:
     row.cache_write_ms = done[0].times.get("cache_write", 0.0)
     row.mfu = utilisation(row, run, row.cache_write_ms)
     row.ranks = [
-        {f"{stage}_ms": ms for stage, ms in rank.times.items()} | rank.model_dump(exclude={"type", "times"})
+        {f"{stage}_ms": ms for stage, ms in rank.times.items()}
+        | rank.model_dump(include={"memory_bytes", "peak_memory_bytes"})
         for rank in done
     ]

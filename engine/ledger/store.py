@@ -85,10 +85,13 @@ class Ledger:
         found = self._objects(f"SELECT data FROM runs WHERE id = coalesce(?, {latest})", run_id)
         return found[0] if found else None
 
-    def sessions(self, limit: int = 20, after: str | None = None) -> list[dict[str, Any]]:
+    def sessions(
+        self, limit: int = 20, after: str | None = None, only: list[str] | None = None
+    ) -> list[dict[str, Any]]:
         """The streams and clips that still have rows, latest start first. `after` is the last id of the page before."""
         end = "(SELECT data FROM chunks WHERE session_id = sessions.id ORDER BY chunk {} LIMIT 1)"
         earlier = "?1 IS NULL" if after is None else "number < (SELECT number FROM sessions WHERE id = ?1)"
+        chosen = "?3 IS NULL" if only is None else "id IN (SELECT value FROM json_each(?3))"
         query = f"""
             SELECT json_object(
                 'id', page.id, 'run_id', runs.id, 'model', json_extract(runs.data, '$.model'),
@@ -96,11 +99,12 @@ class Ledger:
                 'created_at', json_extract(first, '$.created_at'), 'updated_at', json_extract(last, '$.created_at')
             ) FROM (
                 SELECT *, {end.format("ASC")} AS first, {end.format("DESC")} AS last FROM sessions
-                WHERE {earlier} AND json_valid(first) AND json_valid(last) ORDER BY number DESC LIMIT ?2
+                WHERE {earlier} AND {chosen} AND json_valid(first) AND json_valid(last)
+                ORDER BY number DESC LIMIT ?2
             ) AS page LEFT JOIN runs ON runs.id = json_extract(last, '$.run_id') AND json_valid(runs.data)
             ORDER BY number DESC
         """
-        sessions = self._objects(query, after, limit)
+        sessions = self._objects(query, after, limit, None if only is None else json.dumps(only))
         for session in sessions:
             if (session["model"] or "").startswith(("/", ".", "~")):  # release 0.1.0 stored a folder's path
                 session["model"] = Path(session["model"]).name

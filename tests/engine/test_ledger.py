@@ -9,13 +9,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.harness import GOLDEN, QUICK
-from tests.in_process import CONFIG, Case, Rollout
+from tests.in_process import CONFIG, Case, Rollout, library_formulas
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.keys import parse_actions
-from worldreel.engine.kernels import Kernels
-from worldreel.engine.kernels.vae import VaeKernels
+from worldreel.engine.kernels import Kernels, cpu
 from worldreel.engine.ledger import flops, vae_layout
 from worldreel.engine.ledger.memory import plan_memory
 from worldreel.engine.ledger.report import steady_report
@@ -29,24 +27,30 @@ FULL = Size(832, 480)
 aten = torch.ops.aten
 
 
-@pytest.mark.parametrize("tuned", [True, False])
-def test_executed_flops_are_what_torch_counts(tuned, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # the counter does not know oneDNN's operator
+@pytest.mark.parametrize("library", ["mkl", "onednn", None])
+def test_executed_flops_are_what_torch_counts(library, monkeypatch):
+    tuned = library is not None
+    if tuned and not torch.backends.mkl.is_available():
+        pytest.skip("these libraries are chosen only on x86")
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", tuned)
+    monkeypatch.setattr(cpu, "ONEDNN_HEAD_DIM", 1)
     monkeypatch.setattr(vae_layout, "WINOGRAD_CHANNELS", 8)  # some of the quick model's layers
-    runtime = Case("path").runtime(Kernels(fold_text=tuned, vae=VaeKernels(winograd=tuned)), model=QUICK)
-    Rollout(runtime, size="16x16", keys=parse_actions("i")).step()  # transforms the weights, once
+    runtime = Case("path").runtime(
+        cpu.cpu_kernels(CONFIG, False, library) if tuned else Kernels(fold_text=False), model=QUICK
+    )
+    Rollout(runtime, size="48x16", actions="i").step()  # transforms the weights, once
     runtime.close(0)
-    rollout = Rollout(runtime, size="48x16", keys=parse_actions("w*7,a,d,l*3"))
+    rollout = Rollout(runtime, size="48x16", actions="w*7,a,d,l*3")
     for chunk in range(11):
         if chunk not in (0, 2, 6, 10):  # the first, mixed moves, a window that rolls, and no more encoding
             rollout.step()
             continue
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=library_formulas()) as counter:
             rollout.step()
         counts = {module: sum(by_op.values()) for module, by_op in counter.get_flop_counts().items()}
         ours = flops.executed(runtime.spec, Size(48, 16), 1, chunk, rollout.decoded.work, True, cpu=tuned)
         assert counts["Global"] - counts.get("Umt5", 0) == sum(n.flops_per_chunk_all_ranks for n in ours.values())
-        post_quant = 3 * 12 * vae_layout.POST_QUANT.flops
+        post_quant = 3 * 12 * vae_layout.post_quant(runtime.spec.vae).flops
         assert counts["Decoder"] + post_quant == ours["vae"].flops_per_chunk_all_ranks
         if not tuned:  # then each family is one operator
             by_op = Counter(counter.get_flop_counts()["Global"])

@@ -120,10 +120,13 @@ def test_a_card_of_unknown_speed_still_gets_a_command_that_fits():
 
 def test_the_table_in_the_docs_is_the_planners():
     rows = re.findall(
-        r"^\| (\d) x `(.+?)` \| (.+?) \|(.*?)\| (\d) \| ([\d.]+) \|$", (ROOT / "docs/hardware.md").read_text(), re.M
+        r"^\| (\d) x `(.+?)` \| (.+?) \|(.*?)\| (\d) \| ([\d.]+ to [\d.]+) \|$",
+        (ROOT / "docs/hardware.md").read_text(),
+        re.M,
     )
     assert len(rows) > 8
     for ranks, gpu, model, options, streams, fps in rows:
         flags = ["--gpu", gpu, "--ranks", ranks, "--model", f"random:{model}".lower(), *options.strip(" `").split()]
         report = json.loads(ask("--json", *flags))
-        assert (report["streams"], f"{report['projected_fps']:.1f}") == (int(streams), fps), flags
+        assert report["streams"] == int(streams), flags
+        assert f"{report['slowest_fps']:.1f} to {report['projected_fps']:.1f}" == fps, flags

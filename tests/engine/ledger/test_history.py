@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 from worldreel.cli import app
 from worldreel.engine.errors import InputError
-from worldreel.engine.ledger.database import files_of
+from worldreel.engine.ledger.database import files_of, open_database
 from worldreel.engine.ledger.report import run_report, steady_report
-from worldreel.engine.ledger.store import DAMAGED_FILE, FILE, Ledger
+from worldreel.engine.ledger.store import DAMAGED_FILE, FILE, MIGRATIONS, Ledger
 from worldreel.tools.plot import STAGE_COLOURS
 
 RELEASED = Path(__file__).parents[2] / "data/released"
@@ -119,11 +119,13 @@ def test_a_question_costs_the_same_however_long_the_history(tmp_path, monkeypatc
     monkeypatch.setattr("worldreel.engine.ledger.store.REPORT_ROWS", 10)
 
     def steps(rows):
-        count = []
-        with closing(Ledger(tmp_path / str(rows))) as ledger:
+        count, folder = [], tmp_path / str(rows)
+        database = open_database(folder / FILE, MIGRATIONS)
+        monkeypatch.setattr("worldreel.engine.ledger.store.open_database", lambda *_: database)
+        with closing(Ledger(folder)) as ledger:
             values = [("run", f"s{n // 5}", n, "32x32" if n < 40 else "16x16", n % 2) for n in range(rows)]
-            ledger._db.executemany("INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, '{}')", values)
-            ledger._db.set_progress_handler(lambda: count.append(1), 1)
+            database.executemany("INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, '{}')", values)
+            database.set_progress_handler(lambda: count.append(1), 1)
             assert [len(ledger.run_rows("run", size=size)) for size in (None, "32x32", "48x48")] == [20, 20, 0]
             assert len(ledger.run_rows("run", steady_only=True)) == 10
             assert len(ledger.sessions(5)) == len(ledger.sessions(5, "s9")) == len(ledger.session_rows("s3")) == 5
