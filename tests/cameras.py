@@ -56,6 +56,23 @@ def camera_path():
     return {"keyframes": [{"matrix": [0] * 16}], **view, "camera_path": cameras}
 
 
+def monst3r(poses=POSES):
+    """Its world is that of the first frame."""
+    poses = np.linalg.inv(poses[0]) @ poses
+    return "".join(f"{float(i)} " + line(*p[:3, 3], *np.roll(quaternion(p), 1)) for i, p in enumerate(poses))
+
+
+def exported():
+    """By `ns-export cameras`."""
+    return [{"file_path": f"images/frame_{i:05}.png", "transform": OPENGL[i, :3].tolist()} for i in SHUFFLED]
+
+
+def splatting():
+    lens = {"width": WIDTH, "height": HEIGHT, "fx": FOCAL, "fy": FOCAL}
+    cameras = [{"position": pose[:3, 3].tolist(), "rotation": pose[:3, :3].tolist()} for pose in POSES]
+    return [{"id": n, "img_name": f"{i:05}", **cameras[i], **lens} for n, i in enumerate(SHUFFLED)]
+
+
 def save_all(folder):
     """By format, what a user would name."""
     for name in ("npy", "blender/train", "vipe/pose", "vipe/intrinsics"):

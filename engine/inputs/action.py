@@ -1,15 +1,18 @@
 """What the camera does in exactly one chunk, for programs that step through a world."""
 
 import reprlib
+from dataclasses import replace
 
 import numpy as np
 
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs import controls
+from worldreel.engine.inputs.camera import is_rigid
 from worldreel.engine.inputs.keys import MAX_AMOUNT, parse_entry
 
 AXES = ("ws", "da", "lj", "ik")  # the keys for more and for less of: forward, right, yaw, pitch
 MAX_KEY_STEPS = 10_000
+ROUNDING = 1.1e-4  # how far from orthonormal a motion's rotation may be
 
 
 def read_action(action: object, frames: int, field: str = "action") -> list[str] | np.ndarray:
@@ -37,9 +40,9 @@ def read_action(action: object, frames: int, field: str = "action") -> list[str]
 
 
 def action_move(action: list[str] | np.ndarray, chunk: int) -> controls.Move:
-    """The first entry of chunk 0 is the image's, which never moves."""
-    moving = action[0 if chunk else 1 :]
-    return controls.recorded(moving) if isinstance(moving, np.ndarray) else controls.key_script(moving)
+    """The first entry of chunk 0 is the image's."""
+    move = controls.recorded(action) if isinstance(action, np.ndarray) else controls.key_script(action)
+    return replace(move, from_image=chunk == 0)
 
 
 def _is_keys(entry: object) -> bool:
@@ -52,10 +55,8 @@ def _keys(amounts: np.ndarray, field: str) -> str:
 
 
 def _motions(motions: np.ndarray, field: str) -> np.ndarray:
-    turns = motions[:, :3, :3]
     if np.abs(motions).max() > MAX_KEY_STEPS:
         raise InputError(f"a motion may be at most {MAX_KEY_STEPS} key steps long", field)
-    square = np.allclose(turns @ turns.transpose(0, 2, 1), np.eye(3), atol=1e-4) and (np.linalg.det(turns) > 0).all()
-    if not square or not np.allclose(motions[:, 3], [0, 0, 0, 1]):
+    if not is_rigid(motions, ROUNDING):
         raise InputError("each motion must be a rotation and a translation, with 0 0 0 1 as its last row", field)
     return motions

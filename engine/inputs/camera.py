@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from worldreel.engine.inputs.keys import amounts
+from worldreel.engine.inputs.keys import KEYS, amounts
 from worldreel.engine.shapes import Size
 
 STEP = 0.05  # how far a key moves in one latent frame; the model sees translations in this unit
 YAW_DEGREES, PITCH_DEGREES, MAX_PITCH_DEGREES = 6, 4, 85
+STEERING_KEYS = ("da", "ws", "lj", "ik")  # for more and for less of: right, forward, yaw, pitch
+MAX_COORDINATE = 1e12  # in a file; products of a few such numbers are still finite
 
 
 class Intrinsics(NamedTuple):
@@ -79,6 +81,24 @@ def poses_at(poses: np.ndarray, places: np.ndarray) -> np.ndarray:
     return found
 
 
+def rotation_error(poses: np.ndarray) -> np.ndarray:
+    """How far from orthonormal the rotation of each pose is."""
+    rotations = poses[..., :3, :3]
+    return np.abs(rotations @ rotations.swapaxes(-1, -2) - np.eye(3)).max(axis=(-1, -2))
+
+
+def is_rigid(poses: np.ndarray, tolerance: float) -> bool:
+    """Whether each is a rotation and a translation, with 0 0 0 1 as its last row."""
+    rotates = (rotation_error(poses) <= tolerance).all() and (np.linalg.det(poses[..., :3, :3]) > 0).all()
+    return bool(rotates) and np.allclose(poses[..., 3, :], [0, 0, 0, 1])
+
+
+def nearest_rigid(poses: np.ndarray) -> np.ndarray:
+    """With true rotations in place of rounded ones, so that their transposes are their inverses."""
+    left, _, right = np.linalg.svd(poses[..., :3, :3])
+    return rigid(left @ right, poses[..., :3, 3])
+
+
 def _turn(axis: int, degrees: float) -> np.ndarray:
     half = math.radians(degrees) / 2
     return from_quaternion(np.append(np.eye(3)[axis] * math.sin(half), math.cos(half)))
@@ -87,16 +107,20 @@ def _turn(axis: int, degrees: float) -> np.ndarray:
 class Rig:
     """A camera that keys and live poses move. Each move returns its motion, as the model takes it."""
 
+    first_frame = 1  # the first latent frame that takes input; frame 0 is the image, where a camera starts
+
     def __init__(self, speed: float = 1.0) -> None:
         """`speed` multiplies how far keys travel, and not how far they turn."""
         self.speed = speed
         self.pose = np.eye(4)
         self.pitch = 0.0
 
+    def stand(self) -> np.ndarray:
+        return np.eye(4)
+
     def press(self, keys: str) -> np.ndarray:
         """`keys` is an entry of a key script."""
-        held = amounts(keys)
-        return self.steer(*(held.get(plus, 0) - held.get(minus, 0) for plus, minus in ("da", "ws", "lj", "ik")))
+        return self.steer(*_axes(keys))
 
     def steer(self, right: float, forward: float, yaw: float, pitch: float) -> np.ndarray:
         """By amounts of the keys d, w, l and i."""
@@ -115,3 +139,33 @@ class Rig:
         self.pose, self.pitch = pose, math.degrees(math.asin(np.clip(-pose[1, 2], -1, 1)))
         # Rounding makes equal moves equal to the bit, which lets the ranks reuse their camera results.
         return motion.round(10) + 0.0
+
+
+class KeyRig(Rig):
+    """For a model that takes a flag for each key. It has no camera, so the pose is only where such keys move one."""
+
+    first_frame = 0
+
+    def stand(self) -> np.ndarray:
+        return self.press("")
+
+    def press(self, keys: str) -> np.ndarray:
+        """The flags are the keys as they were written, opposite ones included."""
+        super().steer(*_axes(keys))
+        return np.array([key in keys for key in KEYS], np.float64)
+
+    def steer(self, right: float, forward: float, yaw: float, pitch: float) -> np.ndarray:
+        held = whole_keys(np.array([right, forward, yaw, pitch]))
+        return self.press(
+            "".join(keys[int(amount < 0)] for keys, amount in zip(STEERING_KEYS, held, strict=True) if amount)
+        )
+
+
+def whole_keys(axes: np.ndarray) -> np.ndarray:
+    """The one rule by which sticks and the mouse become keys: half of a key's amount, or more, holds that key."""
+    return np.sign(axes) * (np.abs(axes) >= 0.5)
+
+
+def _axes(keys: str) -> list[float]:
+    held = amounts(keys)
+    return [held.get(pair[0], 0) - held.get(pair[1], 0) for pair in STEERING_KEYS]

@@ -11,67 +11,52 @@ import numpy as np
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs import controls
 from worldreel.engine.inputs.keys import MAX_SCRIPT_FRAMES, amounts, parse_actions
-from worldreel.engine.inputs.timing import DEFAULT_FPS, MAX_FPS, TimedPrompt, frames_of, parse_prompts, schedule
-from worldreel.engine.inputs.trajectory import Trajectory
+from worldreel.engine.inputs.options import RequestOptions
+from worldreel.engine.inputs.timing import TimedPrompt, frames_of, schedule
 from worldreel.engine.inputs.trajectory.motions import path_motions
 from worldreel.engine.inputs.walk import Walk
 from worldreel.engine.shapes import latent_frames, video_frames
 
 DEFAULT_CLIP_FRAMES = 81
-MAX_SPEED = 10
-
-
-@dataclass(frozen=True)
-class Direction:
-    """The options of a shot, as they were given. Their seconds are those of a video that plays at `fps`."""
-
-    frames: int | None = None
-    seconds: float | None = None
-    fps: int = DEFAULT_FPS
-    keys: Sequence[str] = ()  # one entry for each new latent frame
-    actions: str | None = None  # or a key script, which may count in seconds
-    trajectory: Trajectory | None = None
-    speed: float | None = None
-    scale: float | None = None
-    prompts: object = None
-
-    @property
-    def moves(self) -> bool:
-        return bool(self.keys) or self.actions is not None or self.trajectory is not None
 
 
 @dataclass(frozen=True)
 class Course:
-    """What they come to. Live input may take over from it."""
+    """The camera moves and timed prompts that a request scripts. Live input may take over from it."""
 
-    keys: Sequence[str] = ()  # one entry for each new latent frame but the image
+    keys: Sequence[str] = ()  # one entry for each new latent frame that takes input
     motions: np.ndarray | None = None  # or else a path's, float64 [J, 4, 4]
     speed: float = 1.0  # of keys, scripted or live; a path's motions have it in them
     prompts: tuple[TimedPrompt, ...] = ()
+    poses: np.ndarray | None = None  # a replay's, after each of its motions, which are then as a walk holds them
 
     def move(self) -> controls.Move | None:
+        if self.motions is not None and self.poses is not None:
+            return controls.replayed(self.motions, self.poses)
         if self.motions is not None:
             return controls.recorded(self.motions)
         return controls.key_script(self.keys) if self.keys else None
 
     def to_arrays(self) -> dict[str, Any]:
         rest = json.dumps({"keys": list(self.keys), "speed": self.speed, "prompts": self.prompts}).encode()
-        return {"course": np.frombuffer(rest, np.uint8)} | ({} if self.motions is None else {"motions": self.motions})
+        arrays = {"course": np.frombuffer(rest, np.uint8), "motions": self.motions, "replayed_poses": self.poses}
+        return {name: array for name, array in arrays.items() if array is not None}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, Any]) -> Self:
         rest = json.loads(arrays["course"].tobytes())
         prompts = tuple(TimedPrompt(*prompt) for prompt in rest["prompts"])
-        return cls(rest["keys"], arrays.get("motions"), rest["speed"], prompts)
+        return cls(rest["keys"], arrays.get("motions"), rest["speed"], prompts, arrays.get("replayed_poses"))
 
 
 def make_course(
-    given: Direction, chunk_frames: int, walk: Walk | None, endless: bool
+    given: RequestOptions, chunk_frames: int, walk: Walk | None, endless: bool, keys_only: bool = False
 ) -> tuple[Course, int | None, list[str]]:
     """With the video's frames, a walk's included, and any warnings.
 
     With no length, it has the camera's; without that too, it is `endless` or has a default. After a walk, lengths and
-    times count from its end, and a clip's default is to add nothing.
+    times count from its end, and a clip's default is to add nothing. A model that takes `keys_only` takes them
+    for the image's frame too.
     """
     _check(given)
     warnings = []
@@ -83,9 +68,10 @@ def make_course(
         frames = frames or timed
 
     kept = walk.chunks * chunk_frames if walk else 0  # in latent frames
-    keys = given.keys if given.actions is None else parse_actions(given.actions, fps=given.fps, from_image=not kept)
+    keys = [] if given.actions is None else parse_actions(given.actions, fps=given.fps, from_image=not kept)
     start = video_frames(kept)
     poses = None if given.trajectory is None else given.trajectory.per_frame(given.fps)
+    warnings += given.trajectory.warnings if given.trajectory else []
     # A path's first pose is where the camera stands: at the image, or at the end of the walk.
     scripted = video_frames(kept + len(keys)) - start if poses is None else len(poses) - bool(kept)
     covered = latent_frames(start + scripted)
@@ -109,26 +95,18 @@ def make_course(
         elif scripted < added:
             warnings.append(f"the path has a fixed scale, so the camera stops after its {scripted} frames")
 
-    timed_prompts = schedule(parse_prompts(given.prompts), given.fps, chunk_frames, start, total)
-    course = Course(keys[0 if kept else 1 :], motions, speed, timed_prompts)
+    timed_prompts = schedule(given.prompts or [], given.fps, chunk_frames, start, total)
+    course = Course(keys[0 if kept or keys_only else 1 :], motions, speed, timed_prompts)
     if speed != 1 and not endless and not _travels(course):
         warnings.append("speed changes how far the camera travels, and here it only turns or stands still")
     return course, total, warnings
 
 
-def _check(given: Direction) -> None:
-    if given.frames is not None and given.frames < 1:
-        raise InputError("must be at least 1", "frames")
-    if not 1 <= given.fps <= MAX_FPS:
-        raise InputError(f"must be from 1 to {MAX_FPS}", "fps")
-    if (given.keys or given.actions is not None) and given.trajectory is not None:
+def _check(given: RequestOptions) -> None:
+    if given.actions is not None and given.trajectory is not None:
         raise InputError("give keys or a trajectory, not both", "camera")
-    if given.speed is not None and not 0 < given.speed <= MAX_SPEED:
-        raise InputError(f"must be above 0 and at most {MAX_SPEED}", "speed")
     if given.scale is not None and given.trajectory is None:
         raise InputError("is for the units of a trajectory; for keys, give speed", "scale")
-    if given.scale is not None and not 0 <= given.scale < math.inf:
-        raise InputError("must be a number of key steps for each unit of the path, 0 or more", "scale")
 
 
 def _travels(course: Course) -> bool:

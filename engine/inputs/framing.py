@@ -1,12 +1,12 @@
 """How a picture of one shape fills a video of another, and the lens that the video is made with."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from worldreel.engine.checkpoints.spec import ModelSpec
-from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.camera import Intrinsics, default_intrinsics, scaled_intrinsics
 from worldreel.engine.inputs.image import fit_image
 from worldreel.engine.inputs.trajectory import Trajectory
@@ -19,13 +19,12 @@ Fit = Literal["stretch", "crop", "pad"]
 
 @dataclass(frozen=True)
 class Framing:
-    fit: str
+    fit: Fit
     fov: float | None  # horizontal, in degrees
     path: Trajectory | None
+    lanczos: bool = False  # resample as Pillow does, in 8 bits, and not as PyTorch's bicubic does
 
     def __post_init__(self) -> None:
-        if self.fit not in get_args(Fit):
-            raise InputError(f"must be one of {', '.join(get_args(Fit))}, not {self.fit!r:.40}", "fit")
         if self.fov is not None:
             check_fov(self.fov)
 
@@ -35,7 +34,13 @@ class Framing:
         spans = self._spans(whole, size)
         framed = np.full((3, size.height, size.width), -1, np.float32)
         filled = framed[:, *_middle(size, np.minimum(spans, 1))]
-        filled[:] = fit_image(image[_middle(whole, 1 / np.maximum(spans, 1))], filled.shape[2], filled.shape[1])
+        _, height, width = filled.shape
+        if self.lanczos:
+            resize = ImageOps.fit if self.fit == "crop" else Image.Image.resize
+            resized = resize(Image.fromarray(image), (width, height), Image.Resampling.LANCZOS)
+            filled[:] = np.asarray(resized, np.float32).transpose(2, 0, 1) / 127.5 - 1
+        else:
+            filled[:] = fit_image(image[_middle(whole, 1 / np.maximum(spans, 1))], width, height)
         return framed
 
     def lens(self, spec: ModelSpec, size: Size, image: np.ndarray | None) -> Intrinsics:
@@ -75,6 +80,13 @@ class Framing:
         """How many times the video's width and height a picture covers, once it is fitted."""
         zoom = np.divide(size, picture)
         return np.ones(2) if self.fit == "stretch" else (zoom.max() if self.fit == "crop" else zoom.min()) / zoom
+
+
+def reference_pictures(spec: ModelSpec, images: list[np.ndarray]) -> np.ndarray:
+    """Each image stretched to the model's square, as uint8 [slots, side, side, 3]."""
+    square = spec.reference_grid.size
+    stretched = (Image.fromarray(image).resize(square, Image.Resampling.BICUBIC) for image in images)
+    return np.stack([np.asarray(picture) for picture in stretched])
 
 
 def _middle(size: tuple[int, int], shares: np.ndarray) -> tuple[slice, slice]:

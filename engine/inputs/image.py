@@ -9,8 +9,8 @@ from PIL import ExifTags, Image
 from pillow_heif import register_heif_opener
 
 from worldreel.engine.checkpoints.files.kinds import HEAD, impostor
-from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.viewer import Turn, as_shown
+from worldreel.engine.errors import InputError, is_our_trouble
+from worldreel.engine.inputs.viewer import Orientation, as_shown
 
 MAX_IMAGE_BYTES = 64 * 2**20
 MAX_IMAGE_PIXELS = 120_000_000
@@ -21,14 +21,15 @@ MAX_IMAGE_SIDE = 65_535  # every row costs memory, however few pixels it has
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "PPM")
 _FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF or PNM"
 _UPRIGHT = {  # by EXIF orientation
-    2: Turn(-1, 1),
-    3: Turn(-1, -1),
-    4: Turn(1, -1),
-    5: Turn(1, 1, swapped=True),
-    6: Turn(1, -1, swapped=True),
-    7: Turn(-1, -1, swapped=True),
-    8: Turn(-1, 1, swapped=True),
+    2: Orientation(-1, 1),
+    3: Orientation(-1, -1),
+    4: Orientation(1, -1),
+    5: Orientation(1, 1, swapped=True),
+    6: Orientation(1, -1, swapped=True),
+    7: Orientation(-1, -1, swapped=True),
+    8: Orientation(-1, 1, swapped=True),
 }
+_OUT_OF_MEMORY = re.compile("out of memory|bad_alloc|cannot allocate", re.IGNORECASE)  # in the decoders' words
 _JPEG_END = b"\xff\xd9"
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # the others belong to a scan's own data
 _JPEG_SCAN, _JPEG_TABLES = b"\xff\xda", (b"\xff\xc4", b"\xff\xdb", b"\xff\xdd")
@@ -57,6 +58,10 @@ def read_image(data: bytes, field: str = "image") -> np.ndarray:
         raise InputError(f"not a {_FORMAT_NAMES} image{cause}", field) from None
     except Exception as error:  # each decoder has its own exceptions for a broken file
         cause = str(error).strip() or type(error).__name__
+        if is_our_trouble(error):
+            raise
+        if _OUT_OF_MEMORY.search(cause):
+            raise MemoryError(cause) from error
         raise InputError(f"the image is damaged or cut short ({cause})", field) from error
 
 
@@ -151,9 +156,9 @@ def _end_of_scans(jpeg: bytes) -> int:
     return len(jpeg)
 
 
-def _turn_upright(image: Image.Image) -> Turn:
+def _turn_upright(image: Image.Image) -> Orientation:
     # Not ImageOps.exif_transpose: it also rewrites the other tags, and fails on those that cameras get wrong.
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1), Turn())
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
     except Exception:  # viewers show a picture whose metadata is broken
-        return Turn()
+        return Orientation()

@@ -22,8 +22,6 @@ class TimedPrompt(NamedTuple):
 
 
 def frames_of(seconds: float, fps: int) -> int:
-    if not 0 < seconds <= MAX_SECONDS:
-        raise InputError(f"must be above 0 and at most {MAX_SECONDS:,}", "seconds")
     return max(1, round(seconds * fps))
 
 

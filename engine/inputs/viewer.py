@@ -14,7 +14,7 @@ BACKGROUND = (255, 255, 255)
 BAND_PIXELS = 2**20  # converted at a time, so that only the stored picture and the result are ever whole
 
 
-class Turn(NamedTuple):
+class Orientation(NamedTuple):
     """The direction, 1 or -1, in which each stored axis is shown, and whether x is then the one that runs down."""
 
     x: int = 1
@@ -22,7 +22,7 @@ class Turn(NamedTuple):
     swapped: bool = False
 
 
-def as_shown(image: Image.Image, turn: Turn) -> np.ndarray:
+def as_shown(image: Image.Image, turn: Orientation) -> np.ndarray:
     """uint8 (H, W, 3). The colours are those of the `icc_profile` in the image's info, or else its `nclx_profile`."""
     mode = "L" if image.mode.startswith(("1", "I", "F")) or image.mode in ("L", "LA") else "RGB"
     mode = "CMYK" if image.mode == "CMYK" else mode

@@ -7,14 +7,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from worldreel.engine.errors import first_problem
 
 
-def _not_bool(value: Any) -> Any:
+def not_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
 
 
-Integer = Annotated[int, BeforeValidator(_not_bool)]
-Number = Annotated[float, BeforeValidator(_not_bool)]
+Integer = Annotated[int, BeforeValidator(not_bool)]
+Number = Annotated[float, BeforeValidator(not_bool)]
 
 
 class Message(BaseModel):

@@ -1,10 +1,11 @@
-"""Fields that stock clients send and this server has no use for. Each is accepted only at a value that asks nothing."""
+"""Fields that only stock clients send. Those that ask for what we lack are accepted only at an idle value."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
 from worldreel.engine.checkpoints.spec import ModelSpec
+from worldreel.engine.checkpoints.upscaler import FACTORS
 from worldreel.engine.errors import InputError
 from worldreel.server.config import ServerConfig
 from worldreel.server.intake.message import Integer, Message, Number
@@ -21,6 +22,7 @@ UNSUPPORTED = {
     *("attention_backend_override", "ulysses_comm_quantization", "vae_decoder"),
 }
 FAITHFUL = ("exact", "lossless", "extra-high")  # qualities that allow nothing but rounding
+SGLANG_UPSCALE = 4  # its default factor
 
 
 def only(value: Any) -> Any:
@@ -48,17 +50,17 @@ class PeerFields(Message):
     enhance_prompt: bool | None = only(False)
     enable_teacache: bool | None = only(False)
     enable_frame_interpolation: bool | None = only(False)
-    enable_upscaling: bool | None = only(False)
+    enable_upscaling: bool | None = Field(None, description="SGLang's way to ask for `upscale`.")
+    upscaling_scale: Integer | None = Field(None, description="The factor, with `enable_upscaling` (4).")
+    upscaling_model_path: Label | None = Field(None, description="Refused with `enable_upscaling`: see --upscaler.")
     generate_sound: bool | None = only(False)
-    user: Label | None = harmless("A label for the client's own records.")
+    user: Label | None = Field(None, description="Whose session and usage it is. A token's is its own user.")
     generator_device: Label | None = harmless("No effect: a seed gives the same noise on every device.")
     allow_dynamic_batching: bool | None = harmless("No effect: requests are never batched.")
     return_stage_metrics: bool | None = harmless("No effect: `stage_durations` is always returned.")
     frame_interpolation_exp: Integer | None = harmless()
     frame_interpolation_scale: Number | None = harmless()
     frame_interpolation_model_path: Label | None = harmless()
-    upscaling_scale: Integer | None = harmless()
-    upscaling_model_path: Label | None = harmless()
     sound_duration: Number | None = harmless()
     num_profiled_timesteps: Integer | None = harmless()
 
@@ -99,12 +101,24 @@ class PeerFields(Message):
                     del fields[group]
         return fields
 
+    @property
+    def peer_upscale(self) -> int | None:
+        """The factor that SGLang's fields ask for, if they do."""
+        if not self.enable_upscaling:
+            return None
+        if self.upscaling_model_path:
+            raise InputError("is not supported: the server's operator chooses it (--upscaler)", "upscaling_model_path")
+        if self.upscaling_scale not in (None, *FACTORS):
+            raise InputError("must be 1, 2 or 4", "upscaling_scale")
+        return self.upscaling_scale or SGLANG_UPSCALE
+
     def check_peer_fields(self, config: ServerConfig, spec: ModelSpec) -> None:
         if self.model is not None and not config.serves(spec, self.model):
             raise InputError(f"can only be {spec.name!r} here (see --model and --model-aliases)", "model")
-        lossy = config.precision != "exact" or config.fp8_attention or spec.tiny_decoder is not None
+        lossy = config.precision_name != "exact" or config.fp16_decoder or spec.tiny_decoder is not None
         if lossy and self.quality in FAITHFUL:
             raise InputError(f"cannot be {self.quality!r}, since this server trades accuracy for speed", "quality")
+        spec.check_upscale(self.peer_upscale or 1, "enable_upscaling")
         task = "I2V" if spec.dit.takes_image else "T2V"
         if self.task_type and self.task_type.strip().upper() not in (task, "TI2V"):
             raise InputError(f"can only be {task!r} here", "task_type")

@@ -71,7 +71,7 @@ class Sources:
                     count(len(part))
                     data.write(part)
                     if data.tell() > MAX_IMAGE_BYTES:
-                        break  # enough to be refused
+                        break  # this is already over the limit
         except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, UnicodeError) as error:
             raise InputError(f"the URL could not be fetched ({type(error).__name__})", field) from error
         return data.getvalue()

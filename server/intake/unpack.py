@@ -24,7 +24,7 @@ def slices(data: Text, start: int = 0) -> Iterator[Text]:
     for at in range(start, len(data), SLICE_LENGTH):
         yield data[at : at + SLICE_LENGTH]
         if at > start:
-            time.sleep(0)  # lets another thread have it
+            time.sleep(0)  # lets other threads take the GIL
 
 
 def parse_json(text: str | bytes, field: str | None = None) -> Any:

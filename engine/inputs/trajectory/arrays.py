@@ -2,7 +2,6 @@
 
 import io
 import math
-import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,17 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.camera import poses_at
+from worldreel.engine.errors import InputError, is_our_trouble
+from worldreel.engine.inputs.archives import open_zip, pieces, read_npy_header
 from worldreel.engine.inputs.trajectory.checks import (
     INTRINSICS_SIZE,
     MAX_CAMERA_BYTES,
     Trajectory,
-    check_count,
+    by_frame_number,
     check_dtype,
     check_size,
     make_trajectory,
     numbers,
+    taken_for,
 )
 
 NPZ_PREFIX = b"PK"
@@ -33,7 +33,8 @@ def from_parts(parts: Mapping[str, Any]) -> Trajectory:
 
 def as_npz(path: Trajectory) -> bytes:
     parts: dict[str, Any] = {name: value for name in PARTS if (value := getattr(path, name)) is not None}
-    parts |= {"poses": path.poses[:, :3], "source": np.frombuffer(path.source.encode(), np.uint8)}
+    parts |= {"poses": path.poses[:, :3], "source": _as_array(path.source)}
+    parts |= {"doubts": _as_array("\n".join(path.doubts))} if path.doubts else {}
     if path.size and path.intrinsics is not None:
         parts["intrinsics"] = path.intrinsics * np.tile(np.divide(path.size, INTRINSICS_SIZE), 2)
     np.savez(file := io.BytesIO(), **parts)
@@ -43,13 +44,23 @@ def as_npz(path: Trajectory) -> bytes:
 def read_npz(data: bytes, lens: bytes | None) -> Trajectory:
     arrays = _members(data, "poses")
     if "data" in arrays and "inds" in arrays:
-        return _vipe(arrays["data"], arrays["inds"], lens)
+        with taken_for("ViPE's poses"):
+            return _vipe(arrays["data"], arrays["inds"], lens)
     if "poses" not in arrays:
         expected = "it holds neither `poses` nor ViPE's `data` and `inds`; save one array with numpy.save"
         raise InputError(f"this is an archive (.npz or torch.save), and {expected}", "poses")
-    source = arrays.get("source", np.empty(0)).tobytes()[:200].decode(errors="replace")
-    path = replace(from_parts(arrays), source=source)
+    doubts = _as_text(arrays.get("doubts"), 2000).splitlines()[:8]
+    path = from_parts(arrays)
+    path = replace(path, source=_as_text(arrays.get("source"), 200), doubts=(*doubts, *path.doubts))
     return path if lens is None else path.with_lens(read_npy(lens, "intrinsics"))
+
+
+def _as_array(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def _as_text(array: np.ndarray | None, limit: int) -> str:
+    return "" if array is None else array.tobytes()[:limit].decode(errors="replace")
 
 
 def _vipe(poses: np.ndarray, frames: np.ndarray, lens_file: bytes | None) -> Trajectory:
@@ -64,24 +75,23 @@ def _vipe(poses: np.ndarray, frames: np.ndarray, lens_file: bytes | None) -> Tra
             )
         lens = numbers(lenses[:1], "intrinsics")
         size = 2 * lens[2:]  # the file has no size, but ViPE keeps the principal point in the middle
-    path = make_trajectory(poses, lens, size, times=frames, source="ViPE, in the order of its frame numbers")
-    assert path.times is not None
-    check_count(count := int(path.times[-1]) + 1)
-    places = np.interp(np.arange(count), path.times, np.arange(len(path.times)))
-    return replace(path, poses=poses_at(path.poses, places), times=None)
+    source = "ViPE, in the order of its frame numbers"
+    return by_frame_number(make_trajectory(poses, lens, size, times=frames, source=source))
 
 
 def _members(data: bytes, field: str) -> dict[str, np.ndarray]:
     found = {}
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            for name in (*PARTS, "source", "data", "inds"):
-                member = archive.NameToInfo.get(f"{name}.npy")
-                # The other methods unpack a whole block, however little is asked for.
-                if member and member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        with open_zip(io.BytesIO(data)) as archive:
+            for name in (*PARTS, "source", "doubts", "data", "inds"):
+                if member := archive.NameToInfo.get(f"{name}.npy"):
+                    if member.file_size > MAX_CAMERA_BYTES:
+                        raise InputError(f"{name} is larger than the limit of {MAX_CAMERA_BYTES >> 20} MiB", field)
                     with archive.open(member) as file:
-                        found[name] = file.read(MAX_CAMERA_BYTES + 1)
-    except Exception:  # zipfile and zlib fail in many ways
+                        found[name] = b"".join(pieces(file))
+    except Exception as error:  # zipfile and zlib fail in many ways
+        if isinstance(error, InputError) or is_our_trouble(error):
+            raise
         raise InputError("not a .npz archive, or it is damaged", field) from None
     return {name: read_npy(content, field) for name, content in found.items()}
 
@@ -92,10 +102,9 @@ def read_npy(data: bytes, field: str) -> np.ndarray:
         raise InputError("not a .npy file; save the array with numpy.save", field)
     file = io.BytesIO(data)
     try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(file)
-    except Exception:  # the header is Python source, and its parser fails in many ways
-        raise InputError("the .npy header is damaged", field) from None
+        shape, fortran_order, dtype = read_npy_header(file)
+    except ValueError as error:
+        raise InputError(str(error), field) from None
     check_dtype(dtype, field)
     promised, present = math.prod(shape) * dtype.itemsize, len(data) - file.tell()
     if promised != present:

@@ -1,8 +1,8 @@
 """What every reader ends in: poses, a lens and times in one form, checked."""
 
-import re
 import reprlib
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,16 +10,27 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.camera import from_quaternion, poses_at, rigid
+from worldreel.engine.inputs.camera import (
+    MAX_COORDINATE,
+    from_quaternion,
+    nearest_rigid,
+    poses_at,
+    rigid,
+    rotation_error,
+)
+from worldreel.engine.inputs.trajectory.jumps import gap_warnings, leap_warnings
 
 MAX_CAMERA_BYTES = 16 * 2**20  # for each file
 MAX_POSES = 131_072
 INTRINSICS_SIZE = (832, 480)  # intrinsics are in pixels of this image, whatever size is generated
+OPENGL_AXES = (1, -1, -1)  # times a rotation's columns, which then are OpenCV's
 
-_MAX_MAGNITUDE = 1e12
 _ROUNDING = 0.02  # how far from orthonormal a rotation may be; three decimals or float16 stay well inside
 _LAST_ROW = np.array([0.0, 0.0, 0.0, 1.0])
 _SAME_TIME_S = 1e-4  # timestamps are commonly written with four decimals
+_REPEATED_TIMES = 0.1  # the share of poses that a recorder may stamp with the time of the one before
+_QUOTE = reprlib.Repr()
+_QUOTE.maxlevel, _QUOTE.maxlist, _QUOTE.maxdict = 3, 3, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +41,12 @@ class Trajectory:
     fov: float | None = None  # horizontal and in degrees, from a file that says no more of its lens
     times: np.ndarray | None = None  # rising, in seconds from 0. None: one pose for each video frame
     source: str = ""  # what the file was taken for, in words
+    doubts: tuple[str, ...] = ()  # where the file could be read in two ways: which was taken, and how to choose
+
+    @property
+    def warnings(self) -> list[str]:
+        gaps = [] if self.times is None else gap_warnings(self.times)
+        return [*self.doubts, *gaps, *leap_warnings(self.poses, self.times)]
 
     def per_frame(self, fps: int) -> np.ndarray:
         """One pose for each video frame."""
@@ -50,9 +67,10 @@ class Trajectory:
         lens = "no lens" if self.intrinsics is None and self.fov is None else "a lens"
         return f"{self.source}: {len(self.poses)} poses, {timing}, and {lens}" if self.source else None
 
-    def with_lens(self, intrinsics: ArrayLike) -> "Trajectory":
+    def with_lens(self, intrinsics: ArrayLike, size: ArrayLike | None = None) -> "Trajectory":
         """In place of the file's own."""
-        return replace(self, intrinsics=_intrinsics(numbers(intrinsics, "intrinsics"), None), size=None, fov=None)
+        picture = None if size is None else _size(size)
+        return replace(self, intrinsics=_intrinsics(numbers(intrinsics, "intrinsics"), picture), size=picture, fov=None)
 
 
 def make_trajectory(
@@ -62,6 +80,7 @@ def make_trajectory(
     fov: ArrayLike | None = None,
     times: ArrayLike | None = None,
     source: str = "",
+    doubts: Sequence[str] = (),
 ) -> Trajectory:
     """Check the arrays and bring them to one form. `intrinsics` are in pixels of `size`, if that is given."""
     pose_values = numbers(poses, "poses")
@@ -73,8 +92,27 @@ def make_trajectory(
         if lens_values is not None and _usable(poses=lens_values, intrinsics=pose_values):
             raise InputError("poses and intrinsics are swapped", "poses") from None
         raise
-    path = replace(path, size=picture, fov=None if fov is None else check_fov(one_number(fov, "fov")), source=source)
+    degrees = None if fov is None else check_fov(one_number(fov, "fov"))
+    path = replace(path, size=picture, fov=degrees, source=source, doubts=tuple(doubts))
     return path if times is None else _in_time(path, numbers(times, "times").ravel())
+
+
+def by_frame_number(path: Trajectory) -> Trajectory:
+    """A path whose `times` are frame numbers, with a pose for each frame that they leave out."""
+    assert path.times is not None
+    check_count(count := int(path.times[-1]) + 1)
+    places = np.interp(np.arange(count), path.times, np.arange(len(path.times)))
+    doubts = (*path.doubts, *gap_warnings(path.times, "frames"))
+    return replace(path, poses=poses_at(path.poses, places), times=None, doubts=doubts)
+
+
+@contextmanager
+def taken_for(source: str) -> Iterator[None]:
+    """A refusal says what the file was taken for, since that may be the mistake."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error.reason} (the file was taken for {source})", error.field) from None
 
 
 def check_fov(degrees: float) -> float:
@@ -96,7 +134,7 @@ def check_count(poses: int) -> None:
 
 def one_number(value: Any, field: str) -> float:
     with suppress(TypeError, ValueError, OverflowError):
-        if abs(number := float(value)) <= _MAX_MAGNITUDE:
+        if abs(number := float(value)) <= MAX_COORDINATE:
             return number
     raise InputError(f"expected a number, not {reprlib.repr(value)}", field)
 
@@ -107,15 +145,6 @@ def from_rows(rows: np.ndarray) -> np.ndarray:
     lengths = np.linalg.norm(rows[:, 3:], axis=1)
     _refuse_first(np.abs(lengths - 1) > _ROUNDING, "has a quaternion whose length is not 1")
     return rigid(from_quaternion(rows[:, 3:]), rows[:, :3])
-
-
-def by_name(names: list[str]) -> list[int]:
-    """The order in which a file browser shows these, where frame_2 comes before frame_10."""
-
-    def key(index: int) -> str:
-        return re.sub(r"0*([0-9]+)", lambda digits: f"0{chr(len(digits[1]))}{digits[1]}", names[index][-4096:])
-
-    return sorted(range(len(names)), key=key)
 
 
 def _size(value: ArrayLike) -> tuple[float, float]:
@@ -132,10 +161,13 @@ def _in_time(path: Trajectory, times: np.ndarray) -> Trajectory:
     poses, times = path.poses[order], times[order] - times.min()
     again = np.append(False, np.diff(times) == 0)
     moved = np.append(False, np.abs(np.diff(poses, axis=0)).max(axis=(1, 2), initial=0) > 0)
-    if (again & moved).any():
-        first = order[(again & moved).argmax()]
-        raise InputError(f"pose {first} has the time of another pose; were the timestamps rounded?", "poses")
-    return replace(path, poses=poses[~again], times=times[~again])
+    clashes, doubts = again & moved, path.doubts
+    if clashes.any():
+        found = f"pose {order[clashes.argmax()]} has the time of another pose"
+        if clashes.mean() > _REPEATED_TIMES:
+            raise InputError(f"{found}, as do {clashes.sum() - 1} more; were the timestamps rounded?", "poses")
+        doubts = (*doubts, f"{found}; of poses with the same time, only the first is used")
+    return replace(path, poses=poses[~again], times=times[~again], doubts=doubts)
 
 
 def _usable(poses: np.ndarray, intrinsics: np.ndarray) -> bool:
@@ -157,8 +189,8 @@ def numbers(value: ArrayLike, field: str) -> np.ndarray:
     try:
         # Left to itself, numpy would pad every item of a list to the length of the longest text in it.
         array = np.asarray(value, np.float64 if isinstance(value, list | tuple) else None)
-    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
-        raise InputError(f"not an array of numbers with rows of equal length ({error!s:.200})", field) from None
+    except (ValueError, TypeError, RuntimeError, OverflowError):
+        raise InputError(f"not an array of numbers with rows of equal length: {_QUOTE.repr(value)}", field) from None
     check_dtype(array.dtype, field)
     if array.size == 0:
         raise InputError("the array is empty", field)
@@ -166,7 +198,7 @@ def numbers(value: ArrayLike, field: str) -> np.ndarray:
         raise InputError(f"shape {array.shape} is more than the limit of {MAX_POSES:,} poses", field)
     with np.errstate(all="ignore"):
         array = array.astype(np.float64, order="C")
-    unusable = ~(np.abs(array) <= _MAX_MAGNITUDE)
+    unusable = ~(np.abs(array) <= MAX_COORDINATE)
     if unusable.any():
         index = [int(i) for i in np.unravel_index(unusable.argmax(), array.shape)]
         found = array[tuple(index)]
@@ -196,14 +228,11 @@ def _poses(values: np.ndarray) -> np.ndarray:
 
     poses = np.tile(np.eye(4), (len(values), 1, 1))
     poses[:, :3] = values[:, :3]
-    rotations = poses[:, :3, :3]
-    error = np.abs(rotations @ rotations.swapaxes(1, 2) - np.eye(3)).max(axis=(1, 2))
+    error = rotation_error(poses)
     _refuse_first(error > _ROUNDING, "is not rigid: its 3x3 part is scaled, sheared or not a rotation")
-    _refuse_first(np.linalg.det(rotations) < 0, "is mirrored; use OpenCV axes: x right, y down, z forward")
-    # A rotation that was rounded on saving becomes the nearest true one, so that its transpose is its inverse.
+    _refuse_first(np.linalg.det(poses[:, :3, :3]) < 0, "is mirrored; use OpenCV axes: x right, y down, z forward")
     rounded = error > 1e-5
-    left, _, right = np.linalg.svd(rotations[rounded])
-    rotations[rounded] = left @ right
+    poses[rounded] = nearest_rigid(poses[rounded])
     return poses
 
 

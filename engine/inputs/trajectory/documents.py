@@ -1,4 +1,4 @@
-"""Paths in JSON: transforms.json from nerfstudio or Blender, camera_path.json, and plain lists of poses."""
+"""Paths in JSON: those of nerfstudio, Blender and 3D Gaussian Splatting, and plain lists of poses."""
 
 import json
 import math
@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 from worldreel.engine.errors import InputError
+from worldreel.engine.inputs.camera import rigid
 from worldreel.engine.inputs.trajectory.arrays import from_parts
 from worldreel.engine.inputs.trajectory.checks import (
+    OPENGL_AXES,
     Trajectory,
-    by_name,
+    check_count,
     check_fov,
     make_trajectory,
     numbers,
     one_number,
+    taken_for,
 )
+from worldreel.engine.inputs.trajectory.names import in_name_order
 
 MAX_JSON_VALUES = 1_000_000  # each becomes a Python object many times its size
 PictureSize = Callable[[str], tuple[int, int] | None]  # of the picture that a frame names, if it can be found
@@ -29,28 +33,64 @@ def read_json(data: bytes, picture_size: PictureSize | None) -> Trajectory:
         raise InputError(f"the JSON has more than the limit of {MAX_JSON_VALUES:,} values; use a .npy file", "poses")
     try:
         document = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid JSON ({error!s:.200})", "poses") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON, at line {error.lineno}, column {error.colno}", "poses") from None
+    except UnicodeDecodeError:
+        raise InputError("not valid JSON: save it as UTF-8", "poses") from None
+    except (ValueError, RecursionError):
+        raise InputError("not valid JSON: it is nested too deeply, or a number is too long", "poses") from None
     return from_document(document, picture_size)
 
 
 def from_document(document: Any, picture_size: PictureSize | None = None) -> Trajectory:
     """An array of poses, or the contents of a JSON file."""
+    if isinstance(document, list) and document and isinstance(document[0], Mapping):
+        return _camera_list(document)
     if not isinstance(document, Mapping):
         return make_trajectory(document)
     if "camera_path" in document:
-        return _camera_path(document)
+        with taken_for("nerfstudio's camera_path.json"):
+            return _camera_path(document)
     if "poses" in document:
         return from_parts(document)
     if "frames" in document:
-        return _transforms(document, picture_size)
+        with taken_for("transforms.json"):
+            return _transforms(document, picture_size)
     expected = "`frames` (transforms.json), `camera_path` (nerfstudio's viewer) or `poses`"
     raise InputError(f"the JSON object has none of {expected}", "poses")
 
 
+def _camera_list(cameras: list) -> Trajectory:
+    if "transform" in cameras[0]:
+        with taken_for(source := "a list from ns-export cameras"):
+            cameras, doubts = _by_name(_entries(cameras, "cameras", "transform"), "file_path")
+            poses = _from_opengl([camera["transform"] for camera in cameras])
+            return make_trajectory(poses, source=f"{source}, in the order of its frames' names", doubts=doubts)
+    if "position" in cameras[0] and "rotation" in cameras[0]:
+        with taken_for("3DGS's cameras.json"):
+            return _gaussian_splatting(cameras)
+    expected = "`transform` (ns-export cameras) nor `position` and `rotation` (3DGS's cameras.json)"
+    raise InputError(f"the objects in the JSON list have neither {expected}", "poses")
+
+
+def _gaussian_splatting(cameras: list) -> Trajectory:
+    """Camera to world, in OpenCV's axes."""
+    cameras, doubts = _by_name(_entries(cameras, "cameras", "position", "rotation"), "img_name")
+    rotations = numbers([camera["rotation"] for camera in cameras], "poses")
+    positions = numbers([camera["position"] for camera in cameras], "poses")
+    if (rotations.size, positions.size) != (9 * len(cameras), 3 * len(cameras)):
+        raise InputError("each rotation must be a 3x3 matrix, and each position three numbers", "poses")
+    lens = size = None
+    if all(name in cameras[0] for name in ("fx", "fy", "width", "height")):
+        fx, fy, *size = (one_number(cameras[0][name], name) for name in ("fx", "fy", "width", "height"))
+        lens = [fx, fy, size[0] / 2, size[1] / 2]
+    poses = rigid(rotations.reshape(-1, 3, 3), positions.reshape(-1, 3))
+    source = "3DGS's cameras.json, in the order of its images' names"
+    return make_trajectory(poses, lens, size, source=source, doubts=doubts)
+
+
 def _transforms(document: Mapping, picture_size: PictureSize | None) -> Trajectory:
-    frames = _entries(document, "frames", "transform_matrix")
-    frames = [frames[i] for i in by_name([str(frame.get("file_path", "")) for frame in frames])]
+    frames, doubts = _by_name(_entries(document["frames"], "frames", "transform_matrix"), "file_path")
     poses = _from_opengl([frame["transform_matrix"] for frame in frames])
     camera = {**document, **frames[0]}
     _check_pinhole("fisheye" if camera.get("is_fisheye") else camera.get("camera_model"))
@@ -66,28 +106,39 @@ def _transforms(document: Mapping, picture_size: PictureSize | None) -> Trajecto
     if size is None and fov is None and "fl_x" in given:
         raise InputError("fl_x is in pixels, so add the pictures' width and height as w and h", "intrinsics")
     if size is None or (fov is None and "fl_x" not in given):
-        return make_trajectory(poses, fov=fov, source=source)
+        return make_trajectory(poses, fov=fov, source=source, doubts=doubts)
     fx = given["fl_x"] if fov is None else given.get("fl_x", focal_length(size[0], fov))
     lens = [fx, given.get("fl_y", fx), given.get("cx", size[0] / 2), given.get("cy", size[1] / 2)]
-    return make_trajectory(poses, lens, size, source=source)
+    return make_trajectory(poses, lens, size, source=source, doubts=doubts)
 
 
 def _camera_path(document: Mapping) -> Trajectory:
     _check_pinhole(document.get("camera_type"))
-    cameras = _entries(document, "camera_path", "camera_to_world")
+    cameras = _entries(document["camera_path"], "camera_path", "camera_to_world")
     poses = _from_opengl([camera["camera_to_world"] for camera in cameras])
-    lens = size = times = None
+    lens = size = None
     if "fov" in cameras[0]:
         if not {"render_width", "render_height"} <= document.keys():
             raise InputError("the fov is vertical, so add render_width and render_height", "intrinsics")
         size = [one_number(document[name], name) for name in ("render_width", "render_height")]
         focal = focal_length(size[1], check_fov(one_number(cameras[0]["fov"], "fov")))
         lens = [focal, focal, size[0] / 2, size[1] / 2]
-    if timing := next((name for name in ("fps", "seconds") if name in document), None):
-        if (value := one_number(document[timing], timing)) < 1e-6:
-            raise InputError("must be above 0", timing)
-        times = np.arange(len(cameras)) / (value if timing == "fps" else len(cameras) / value)
-    return make_trajectory(poses, lens, size, times=times, source="nerfstudio's camera_path.json")
+    fps, doubts = _playback_rate(document, len(cameras))
+    times = None if fps is None else np.arange(len(cameras)) / fps
+    return make_trajectory(poses, lens, size, times=times, source="nerfstudio's camera_path.json", doubts=doubts)
+
+
+def _playback_rate(document: Mapping, count: int) -> tuple[float | None, list[str]]:
+    """ns-render plays the poses over `seconds`, and never reads `fps`. The viewer writes the two so that they agree."""
+    given = {name: one_number(document[name], name) for name in ("fps", "seconds") if name in document}
+    for name, value in given.items():
+        if value < 1e-6:
+            raise InputError("must be above 0", name)
+    fps, seconds = given.get("fps"), given.get("seconds")
+    if seconds is None or (fps and abs(fps * seconds - count) <= 1):
+        return fps, []
+    taken = f"the path's seconds and fps disagree, and it lasts its {seconds:g} seconds, as in ns-render"
+    return count / seconds, [f"{taken}; to go by fps, remove seconds"] if fps else []
 
 
 def focal_length(pixels: float, degrees: float) -> float:
@@ -95,14 +146,20 @@ def focal_length(pixels: float, degrees: float) -> float:
     return pixels / (2 * math.tan(math.radians(degrees) / 2))
 
 
-def _entries(document: Mapping, name: str, matrix: str) -> list[Mapping]:
-    entries = document[name]
+def _entries(entries: object, name: str, *keys: str) -> list[Mapping]:
     if not isinstance(entries, list) or not entries:
-        raise InputError(f"`{name}` must be a list of one or more objects with a `{matrix}`", "poses")
+        raise InputError(f"`{name}` must be a list of one or more objects with a `{keys[0]}`", "poses")
+    check_count(len(entries))
     for index, entry in enumerate(entries):
-        if not isinstance(entry, Mapping) or matrix not in entry:
-            raise InputError(f"{name}[{index}] has no `{matrix}`", "poses")
+        for key in keys:
+            if not isinstance(entry, Mapping) or key not in entry:
+                raise InputError(f"{name}[{index}] has no `{key}`", "poses")
     return entries
+
+
+def _by_name(entries: list[Mapping], key: str) -> tuple[list[Mapping], list[str]]:
+    order, doubts = in_name_order([str(entry.get(key, "")) for entry in entries])
+    return [entries[index] for index in order], doubts
 
 
 def _from_opengl(matrices: list) -> np.ndarray:
@@ -111,7 +168,7 @@ def _from_opengl(matrices: list) -> np.ndarray:
         raise InputError("each matrix must be 4x4 or 3x4", "poses")
     poses = values.reshape(len(matrices), -1, 4)
     # A camera that is scaled in Blender keeps its scale in its matrix.
-    poses[:, :3, :3] *= [1, -1, -1] / np.maximum(np.linalg.norm(poses[:, :3, :3], axis=1, keepdims=True), 1e-12)
+    poses[:, :3, :3] *= OPENGL_AXES / np.maximum(np.linalg.norm(poses[:, :3, :3], axis=1, keepdims=True), 1e-12)
     return poses
 
 

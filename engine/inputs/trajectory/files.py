@@ -10,12 +10,18 @@ from typing import BinaryIO
 from numpy.lib.format import MAGIC_PREFIX
 from PIL import Image
 
-from worldreel.engine.errors import InputError
+from worldreel.engine.errors import InputError, is_our_trouble
 from worldreel.engine.inputs.trajectory import colmap
 from worldreel.engine.inputs.trajectory.arrays import NPZ_PREFIX, read_npy, read_npz
-from worldreel.engine.inputs.trajectory.checks import MAX_CAMERA_BYTES, Trajectory, check_size, make_trajectory
+from worldreel.engine.inputs.trajectory.checks import (
+    MAX_CAMERA_BYTES,
+    Trajectory,
+    check_size,
+    make_trajectory,
+    taken_for,
+)
 from worldreel.engine.inputs.trajectory.documents import PictureSize, read_json
-from worldreel.engine.inputs.trajectory.tables import FORMATS, read_table
+from worldreel.engine.inputs.trajectory.tables import FORMATS, read_lens_table, read_table
 
 # Where a folder keeps its poses. The first pattern that matches decides.
 _PLACES = [
@@ -25,6 +31,8 @@ _PLACES = [
     "camera_path.json",
     *(f"{folder}images.{kind}" for folder in ("", "sparse/", "sparse/*/", "[0-9]*/") for kind in ("bin", "txt")),
     "pose/*.npz",
+    "pred_traj.txt",
+    "cameras.json",
 ]
 
 
@@ -56,6 +64,8 @@ def load_trajectory(
         with opened(poses) as file:
             return _read(file, lens, "poses" if poses.name == "poses.npy" else "trajectory", picture_size)
     except OSError as error:
+        if is_our_trouble(error):
+            raise
         raise InputError(f"cannot read {path.name}: {error.strerror}", "trajectory") from error
 
 
@@ -85,13 +95,16 @@ def _poses_file(path: Path) -> Path:
             raise InputError(f"the folder holds {len(found)} paths, so name one file: {names}", "trajectory")
         if found:
             return found[0]
-    raise InputError(
-        f"the folder has no poses.npy, COLMAP model or ViPE result; name a file of {FORMATS}", "trajectory"
-    )
+    raise InputError(f"the folder has no poses.npy or other known path; name a camera file of {FORMATS}", "trajectory")
 
 
 def _lens_file(poses: Path) -> Path | None:
-    beside = {"poses.npy": "intrinsics.npy", "images.bin": "cameras.bin", "images.txt": "cameras.txt"}
+    beside = {
+        "poses.npy": "intrinsics.npy",
+        "images.bin": "cameras.bin",
+        "images.txt": "cameras.txt",
+        "pred_traj.txt": "pred_intrinsics.txt",
+    }
     if poses.name in beside:
         file = poses.with_name(beside[poses.name])
     elif poses.suffix == ".npz" and poses.absolute().parent.name == "pose":
@@ -120,10 +133,15 @@ def _recognise(file: BinaryIO, lens: bytes | None, picture_size: PictureSize | N
     binary = colmap.is_binary(head) and any(head)
     if binary or (not is_json and colmap.is_text(head)):
         file.seek(0)
-        return colmap.read_colmap(file, binary, lens)
+        with taken_for(f"COLMAP's images.{'bin' if binary else 'txt'}"):
+            return colmap.read_colmap(file, binary, lens)
     check_size(data, "poses")
     if not is_json and b"\0" in head:
-        found = f"it has NUL bytes, and is not a .npy file, nor one of {FORMATS}"
+        found = f"it has NUL bytes, and is not a .npy file, nor a camera file of {FORMATS}"
         raise InputError(f"{found}; if it is text, save it as UTF-8", "poses")
     path = read_json(data, picture_size) if is_json else read_table(data)
-    return path if lens is None else path.with_lens(read_npy(lens, "intrinsics"))
+    if lens is None:
+        return path
+    if lens.startswith(MAGIC_PREFIX):
+        return path.with_lens(read_npy(lens, "intrinsics"))
+    return path.with_lens(*read_lens_table(lens))

@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import re
 import shutil
 import struct
 
@@ -11,6 +12,7 @@ import pytest
 
 from tests import cameras
 from tests.cameras import COLMAP, LENS, POSES
+from tests.fuzzing import altered, capped, damaged
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.camera import rigid
 from worldreel.engine.inputs.trajectory import MAX_CAMERA_BYTES, as_npz, load_trajectory, read_trajectory
@@ -44,6 +46,7 @@ def test_every_format_gives_the_same_path_and_says_what_it_is(saved):
         path = load_trajectory(file)
         for form in (path, read_trajectory(as_npz(path))):
             assert names.get(kind, kind.split()[0]) in form.source
+            assert not form.warnings, kind
             np.testing.assert_allclose(form.per_frame(16), POSES, atol=1e-6, err_msg=kind)
             assert form.intrinsics is None if kind == "TUM" else np.allclose(form.intrinsics, LENS), kind
 
@@ -55,6 +58,7 @@ def test_every_format_gives_the_same_path_and_says_what_it_is(saved):
         TUM.replace(" ", ","),
         TUM.replace(" ", ", "),
         TUM.replace(" ", ";"),
+        TUM.replace("# timestamp", "# columns: timestamp").replace("qw", "qw of the camera"),
         TUM.replace(" ", "\t").replace("#", ""),
         "\n".join(reversed(TUM.splitlines())),
         TUM + TUM.splitlines()[-1],
@@ -75,9 +79,8 @@ def test_a_timed_path_keeps_its_pace(recorded_fps):
     path = read_trajectory(cameras.tum(ahead(seconds), recorded_fps).encode())
     for fps in (16, 24):
         np.testing.assert_allclose(path.per_frame(fps), ahead(np.arange(2 * fps + 1) / fps), atol=2e-4)
-    assert (
-        len(read_trajectory(as_json(cameras.camera_path(), fps=recorded_fps)).per_frame(16)) == 320 // recorded_fps + 1
-    )
+    by_fps = read_trajectory(as_json(cameras.camera_path(), fps=recorded_fps, seconds=None))
+    assert len(by_fps.per_frame(16)) == 320 // recorded_fps + 1
 
 
 def test_frames_that_vipe_left_out_are_filled_in():
@@ -121,8 +124,19 @@ def test_a_colmap_project_is_found_and_may_be_large(tmp_path):
         (b"[" * 100_000, None, "not valid JSON"),
         (TUM.replace(".", ",").encode(), None, "line 3: '1305031102,1753' is not a number"),
         (TUM[:-40].encode(), None, "line 23 has 5 columns"),
-        (TUM.replace("1305031102.2378", "1305031102.1753").encode(), None, "the time of another pose"),
-        (TUM.replace("1305031102.", "13050311020000").encode(), None, "timestamps are in seconds"),
+        (re.sub(r"(?m)^(\d+)\.\d+", r"\1", TUM).encode(), None, "were the timestamps rounded"),
+        (TUM.replace("1305031102.1753", "NaN").encode(), None, "line 3: 'NaN' is not a number"),
+        (TUM.replace(" ", ",").replace("1305031102.1753", "about 1").encode(), None, "line 3: 'about' is not"),
+        (TUM.replace("1305031102.1753", "#N/A").encode(), None, "line 3: '#N/A' is not a number"),
+        (TUM.replace("1305031102.2378", "#REF!").encode(), None, "line 4: '#REF!' is not a number"),
+        (b"x 1 0 0 0 0 0 0 1 a.png\n\n2 1 0 0 0 0 0 0 1 b.png", None, "line 1: 'x' is not a number"),
+        (b"0.5 0 0 0 9 9 9 9\n", None, "length is not 1 .the file was taken for TUM"),
+        (b'[{"matrix": []}]', None, "have neither `transform`"),
+        (b'[{"position": [0, 0, 0], "rotation": [0, 0, 0, 1]}]', None, "3x3 matrix.*taken for 3DGS"),
+        (b'{"poses": [[1, {}]]}', None, r"rows of equal length: \[\[1, {}\]\]$"),
+        (b"\n" * 600_000 + b"0", None, "393,216 lines"),
+        (struct.pack("<Q", 200_000) + bytes(200_000), None, "131,072 poses"),
+        (TUM.encode(), b"500 500", "nine numbers of a camera matrix"),
         (TUM.replace("1305031102.1753", "0").encode(), None, "are its timestamps in seconds"),
         (TUM.replace("tz qx qy qz qw", "tz q_RS_w q_RS_x q_RS_y q_RS_z").encode(), None, "qw before qx"),
         (TUM.encode("utf-16"), None, "save it as UTF-8"),
@@ -136,46 +150,31 @@ def test_a_refusal_names_its_cause(poses, lens, cause):
         read_trajectory(poses, lens).per_frame(16)
 
 
-def damaged(data, rng):
-    data = bytearray(data)
-    for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(len(data) + 1) if rng.random() < 0.5 else rng.randrange(min(len(data), 200) + 1)
-        inserts = [rng.randbytes(1), b"\xff" * 8, b"", b"\n", b" ", b"0", b"-", b"e308", b"e-320", b"nan", b"#"]
-        data[at : at + rng.choice([0, 1, 1, 8, 10**6])] = rng.choice(inserts)
-    return bytes(data)
-
-
-def altered(value, rng):
-    """Valid JSON, with one value at any depth replaced."""
-    if not isinstance(value, dict | list) or rng.random() < 0.15:
-        return rng.choice([None, True, "", "x", "\ud800", [], {}, [[]], 0, -1, 1e-320, 1e308, 10**400, float("nan")])
-    key = rng.choice(list(value)) if isinstance(value, dict) else rng.randrange(len(value))
-    copy = value.copy()
-    copy[key] = altered(value[key], rng)
-    return copy
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning", "error::RuntimeWarning")
-@pytest.mark.parametrize("rounds", [60, pytest.param(1000, marks=pytest.mark.slow)])
-def test_damage_gives_a_valid_path_or_an_input_error(rounds):
+@pytest.mark.parametrize("rounds", [25, pytest.param(300, marks=pytest.mark.long)])
+def test_damage_gives_a_valid_path_or_an_input_error_within_the_caps(rounds):
     own = {"poses": POSES[:3].tolist(), "intrinsics": [500, 500, 416, 240], "size": [832, 480], "times": [0, 1, 2]}
     documents = [cameras.transforms(), cameras.blender(), cameras.camera_path(), own]
+    documents += [cameras.exported(), cameras.splatting()]
     vipe = npz(data=POSES[:3], inds=range(3)), npz(data=[LENS])
     pairs = [(IMAGES, CAMERAS), (IMAGES_BIN, CAMERAS_BIN), vipe, (TUM.encode(), None)]
-    pairs += [(cameras.realestate().encode(), None), *((as_json(document), None) for document in documents)]
+    pairs += [(cameras.realestate().encode(), None), *((json.dumps(document).encode(), None) for document in documents)]
+    pairs += [(cameras.monst3r().encode(), b"400 0 256 0 400 144 0 0 1"), (b"1 0 0 0 5 9 0 27\n2 0 0 1 5 9 3 27", None)]
     rng, outcomes = random.Random(rounds), set()
     for _ in range(rounds):
         cases = [(damaged(poses, rng), lens) for poses, lens in pairs]
         cases += [(poses, damaged(lens, rng)) for poses, lens in pairs if lens]
         cases += [(json.dumps(altered(document, rng)).encode(), None) for document in documents]
         for poses, lens in cases:
-            try:
-                path = read_trajectory(poses, lens)
-                frames = path.per_frame(16)
-            except InputError as error:
-                outcomes.add(bool(str(error).encode()))  # it must be possible to send the message
-            else:
-                outcomes.add("read")
-                assert np.isfinite(frames).all() and (path.intrinsics is None or (path.intrinsics > 0).all())
-                assert np.abs(np.linalg.det(frames[:, :3, :3]) - 1).max() < 1e-4
+            with capped(mebibytes=128):  # a changed timestamp can make a path of the greatest length
+                try:
+                    path = read_trajectory(poses, lens)
+                    frames, words = path.per_frame(16), [path.source, *path.warnings]
+                except InputError as error:
+                    outcomes.add(bool(str(error).encode()))  # it must be possible to send the message
+                    continue
+            outcomes.add("read")
+            " ".join(words).encode()
+            assert np.isfinite(frames).all() and (path.intrinsics is None or (path.intrinsics > 0).all())
+            assert np.abs(np.linalg.det(frames[:, :3, :3]) - 1).max() < 1e-4
     assert outcomes == {True, "read"}

@@ -15,7 +15,7 @@ from worldreel.engine.inputs import controls
 from worldreel.engine.inputs.camera import Rig, rigid
 from worldreel.engine.inputs.request import Request, make_request
 from worldreel.engine.inputs.trajectory import from_document, make_trajectory
-from worldreel.engine.inputs.walk import Stride, Walk
+from worldreel.engine.inputs.walk import ChunkInputs, Walk
 from worldreel.engine.shapes import Size
 
 SPEC, DEMO = (find_model(EngineConfig(model=str(model))) for model in (QUICK, "demo"))
@@ -32,13 +32,13 @@ def play(request):
     steering = controls.Controls(request.prompt, request.script(), 3, walk.chunks, walk.pose)
     while walk.chunks < request.chunks:
         sample = steering.sample(0)
-        walk.add(Stride(np.stack(sample.motions), np.stack(sample.poses), sample.prompt or walk.prompt), None)
+        walk.add(ChunkInputs(np.stack(sample.motions), np.stack(sample.poses), sample.prompt or walk.prompt), None)
     walk.end_at(request.frames)
     return walk
 
 
 def motions(request):
-    return np.concatenate([stride.motions for stride in play(request).strides.values()])
+    return np.concatenate([inputs.motions for inputs in play(request).inputs.values()])
 
 
 def travel(**fields):
@@ -109,11 +109,11 @@ def test_lengths_in_seconds():
 def test_a_timed_prompt_starts_with_the_first_chunk_that_is_not_early(prompts):
     timed = request(prompts=prompts, frames=45)
     assert [(entry["seconds"], entry["frame"]) for entry in timed.report()["prompts"]] == [(0.5, 9), (2, 33)]
-    assert [stride.prompt.text for stride in play(timed).strides.values()] == ["p", "dusk", "dusk", "night: dark"]
+    assert [inputs.prompt.text for inputs in play(timed).inputs.values()] == ["p", "dusk", "dusk", "night: dark"]
 
 
 def test_a_prompt_at_0s_is_the_prompt():
-    assert play(request(prompt=None, prompts={0: "dawn"})).strides[0].prompt.text == "dawn"
+    assert play(request(prompt=None, prompts={0: "dawn"})).inputs[0].prompt.text == "dawn"
     assert "takes the place" in request(prompts={0: "dawn"}).warnings[0]
 
 
@@ -139,9 +139,9 @@ def test_a_stored_request_is_the_one_that_was_accepted(camera):
 
 
 def test_the_first_formats_stored_camera_is_still_read():
-    for given in ({"keys": list("dwas")}, {"trajectory": make_trajectory(cameras.POSES)}):
+    for given in ({"actions": list("dwas")}, {"trajectory": make_trajectory(cameras.POSES)}):
         accepted = request(frames=33, **given)
-        arrays = {"keys": np.array(given.get("keys", ()), str)}
+        arrays = {"keys": np.array(given.get("actions", ()), str)}
         arrays |= {"poses": cameras.POSES, "intrinsics": cameras.LENS} if "trajectory" in given else {}
         stored = Request.from_arrays(arrays, SPEC, Walk(accepted.origin), accepted.prompt, 33)
         np.testing.assert_array_equal(motions(stored), motions(accepted))
@@ -169,8 +169,8 @@ def test_the_lens():
 
     assert lens(spec=DEMO, trajectory=square) == [500, 500, 48, 32]
     assert lens(spec=replace(DEMO, lens=(70, 60, 40, 30))) == [70, 60, 40, 30]
-    assert "in place of the path's" in request(DEMO, trajectory=square).warnings[0]
-    assert "may fall apart" in request(DEMO, fov=60).warnings[0]
+    assert "in place of the path's" in request(DEMO, prompt="noon", trajectory=square).warnings[0]
+    assert "may fall apart" in request(DEMO, prompt="noon", fov=60).warnings[0]
 
 
 @pytest.mark.parametrize(

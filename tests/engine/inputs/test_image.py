@@ -1,6 +1,8 @@
 import io
 import random
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -292,3 +294,25 @@ def test_fit_at_the_same_size_only_rescales():
 def test_fit_stretches_a_single_pixel():
     fitted = fit_image(np.array([[[255, 0, 51]]], np.uint8), 32, 16)
     np.testing.assert_allclose(fitted, np.broadcast_to([[[1]], [[-1]], [[-0.6]]], (3, 16, 32)), rtol=0, atol=1e-6)
+
+
+OUT_OF_MEMORY = """
+import re, resource, sys
+from worldreel.engine.inputs.image import read_image
+from worldreel.server.errors import as_refusal
+
+photo = open(sys.argv[1], "rb").read()
+used = int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+resource.setrlimit(resource.RLIMIT_AS, (used + 32 * 2**20,) * 2)
+try:
+    read_image(photo)
+except Exception as error:
+    print(as_refusal(error).status, as_refusal(error))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_a_lack_of_memory_is_not_blamed_on_the_photo(tmp_path):
+    Image.new("RGB", (4000, 4000), "grey").save(tmp_path / "a.jpg")
+    done = subprocess.run([sys.executable, "-c", OUT_OF_MEMORY, tmp_path / "a.jpg"], capture_output=True, text=True)
+    assert done.stdout.startswith("503 the server ran out of memory"), done
