@@ -23,7 +23,7 @@ def whole_file(path: Path, mode: int = 0o666) -> Iterator[Path]:
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         yield partial
-        with partial.open("rb") as written:
+        with partial.open("r+b") as written:  # Windows syncs only a file that is open for writing
             os.fsync(written.fileno())
         partial.replace(target)
     finally:

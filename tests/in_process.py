@@ -35,9 +35,25 @@ def levels(ours, golden):
     return int(np.abs(ours.astype(int) - golden).max())
 
 
+def library_formulas():
+    """For the operators that torch's counter does not know, from the shapes that they are really called with."""
+
+    def linear(x, *_, out_shape):
+        return 2 * x[-1] * out_shape.numel()
+
+    def convolution(x, weight, *_, out_shape):
+        return 2 * weight[1:].numel() * out_shape.numel()
+
+    formulas = {torch.ops.aten.mkldnn_convolution: convolution}
+    if torch.backends.mkl.is_available():
+        formulas |= {torch.ops.mkl._mkl_linear: linear, torch.ops.mkldnn._linear_pointwise: linear}
+        formulas |= {torch.ops.mkldnn._convolution_pointwise: convolution}
+    return formulas
+
+
 def latents_only(runtime):
     """Decoding takes most of the golden model's time."""
-    runtime.decode = lambda: ()
+    runtime.decode = lambda upscale: ()
     return runtime
 
 
@@ -64,7 +80,7 @@ class Case:
             prompt=given["prompts"][0],
             seed=given["seed"],
             frames=4 * given["chunks"] * given["chunk_frames"] - 3,
-            keys=given.get("keys", ()),
+            actions=given.get("keys", ()),
             trajectory=None if "keys" in given else load_trajectory(GOLDEN / self.name),
         )
         for chunk, prompt in enumerate(given["prompt_of_chunk"]):
@@ -82,22 +98,25 @@ class Rollout:
         self.runtime, self.slot, origin = runtime, slot, request.origin
         self.controls = Controls(request.prompt, request.script(), origin.preset.chunk_frames)
         opened = Open(slot=slot, size=origin.size, seed=origin.seed, intrinsics=origin.intrinsics, preset=origin.preset)
-        runtime.open(opened, torch.from_numpy(origin.image))
-        self.stream = runtime.streams[slot]
+        runtime.open(opened, *map(torch.tensor, origin.pictures))
+        self.stream, self.upscale = runtime.streams[slot], request.options.upscale
 
     @torch.no_grad()
     def step(self):
         sample = self.controls.sample(0)
         self.motions = np.stack(sample.motions)
-        motions = [tuple(motion.flat) for motion in sample.motions]
-        self.decoded = run_chunk(self.runtime, self.slot, motions, sample.prompt and sample.prompt.ids)
+        self.flat_motions = [tuple(motion.flat) for motion in sample.motions]
+        prompt_ids = sample.prompt and sample.prompt.ids
+        self.decoded = run_chunk(self.runtime, self.slot, self.flat_motions, prompt_ids, self.upscale)
         self.frames = self.decoded.frames
         return self.frames
 
     def unpatch(self, tokens):
         tokens = tokens.reshape(len(self.motions), self.stream.share, -1)
-        return from_patches(tokens, self.stream.size.height // 16)
+        return from_patches(tokens, self.stream.grid.token_rows)
 
     @property
     def latents(self):
-        return self.unpatch(self.runtime.workspace.get("clean", (len(self.motions), self.stream.share, 64)))
+        return self.unpatch(
+            self.runtime.workspace.get("clean", (len(self.motions), self.stream.share, 4 * self.stream.latent_shape[0]))
+        )

@@ -1,1 +1,1 @@
-"""The front end's side of the ranks: it supervises them and drives each session's chunks. No torch."""
+"""The front end's side of the ranks: the manager, which owns every session, and the making of chunks. No torch."""

@@ -1,54 +1,22 @@
 """A stream as the front end knows it. It needs no ranks to exist, so it outlives them. A clip is one with an end."""
 
-import functools
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from worldreel.engine.errors import GenerationError
+from worldreel.engine.driver.events import State, Subscriber
+from worldreel.engine.driver.mailbox import Mailbox
+from worldreel.engine.driver.scheduler import Demand
 from worldreel.engine.inputs.controls import Controls, Sample
 from worldreel.engine.inputs.request import Request
-from worldreel.engine.inputs.walk import Stride, Walk
+from worldreel.engine.inputs.walk import ChunkInputs, Walk
+from worldreel.engine.ledger.entry import LedgerEntry
 from worldreel.engine.ledger.rows import Row
 from worldreel.engine.shapes import video_frames
-
-
-class Part(NamedTuple):
-    """One latent frame's video frames. Times are on the session's clock."""
-
-    chunk: int
-    first_frame: int
-    frames: np.ndarray  # uint8 [1 to 4, H, W, 3]
-    pose: np.ndarray
-    sample: Sample
-    sampled_s: float
-    denoised_s: float
-    decoded_s: float
-
-
-@dataclass
-class MadeChunk:
-    parts: list[np.ndarray]
-    poses: np.ndarray  # [F, 4, 4], camera-to-world
-    row: Row
-    sample: Sample
-    finite: bool
-    earlier_cache_write_ms: float  # of the chunk before, since its own is still to come
-
-    @functools.cached_property
-    def frames(self) -> np.ndarray:
-        """uint8 [T, H, W, 3]"""
-        frames = np.concatenate(self.parts)
-        frames.flags.writeable = False
-        self.parts = [frames]
-        return frames
-
-    def check(self) -> None:
-        if not self.finite:
-            raise GenerationError(f"chunk {self.row.chunk} came out as NaN or infinite")
 
 
 @dataclass
@@ -56,23 +24,44 @@ class Plan:
     """The inputs of the next new chunk. Once sampled they stay, so that a fault cannot change the chunk."""
 
     chunk: int
-    stride: Stride
+    inputs: ChunkInputs
     sample: Sample = field(default_factory=Sample)
     sampled_s: float = 0.0
 
 
 class Session:
-    def __init__(self, request: Request, session_id: str | None = None) -> None:
+    """Anyone may read it, and post to its mailbox. Only the manager changes it."""
+
+    def __init__(
+        self,
+        request: Request,
+        session_id: str | None = None,
+        first_frame: int | None = None,
+        age_s: float = 0.0,
+    ) -> None:
+        """A resumed stream gives a `first_frame` if that is inside a chunk. `age_s` is how long it has been queued."""
         self.id = session_id or f"session_{secrets.token_hex(12)}"
         self.request, self.chunk_frames, self.chunks = request, request.preset.chunk_frames, request.chunks
-        self.walk = Walk(request.origin) if request.walk is None else request.walk.cut()
-        self.walk.end_at(request.frames)
-        self.controls = Controls(request.prompt, request.script(), self.chunk_frames, self.walk.chunks, self.walk.pose)
-        self.made = request.shown_from  # the chunk that its reader gets next
-        self.frames_given = self.frames_before(self.made)
+        self.walk = walk = Walk(request.origin) if request.walk is None else request.walk.cut()
+        walk.end_at(request.frames)
+        controls = Controls(request.prompt, request.script(), self.chunk_frames, walk.chunks, walk.pose)
+        self.mailbox = Mailbox(controls, begun=walk.chunks > 0)
+
+        self.state = State.PARKED
+        self.error: Exception | None = None  # why it ended, unless it was finished or cancelled
+        self.subscribers: list[Subscriber] = []
+        self.demand = Demand(tokens=request.origin.grid.tokens * self.chunk_frames)
+        self.group = self.id  # the sessions of a group take slots from each other
+        self.park_after_s: float | None = None  # None: it keeps its slot, however long it is idle
+        self.blame = 0.0  # rises with each rank fault in its own turn, and fades as it makes chunks
+        self.restore_progress: float | None = None  # from 0 to 1, while its turns show nothing new
+
+        self.made = request.shown_from  # the chunk that its subscribers get next
+        self.frames_given = first_frame or self.frames_before(self.made)
         self.cache_write_ms = 0.0  # of its latest chunk
+        self.on_plan: Callable[[], object] | None = None  # called on any thread when a new chunk has got its inputs
         self._plan: Plan | None = None
-        self._started = time.monotonic()
+        self._started = time.monotonic() - age_s
         self._delivered_s: float | None = None
 
     def clock(self) -> float:
@@ -83,38 +72,59 @@ class Session:
     def finished(self) -> bool:
         return self.made == self.chunks
 
+    @property
+    def place(self) -> ChunkInputs | None:
+        """Its walk's last inputs, once it has caught up with it. Sessions in one place have the same state."""
+        return self.walk.inputs.get(self.made - 1) if self.made == self.walk.chunks else None
+
     def frames_before(self, chunk: int) -> int:
         frames = video_frames(chunk * self.chunk_frames)
         return min(frames, self.request.frames or frames)
 
     def plan(self, chunk: int) -> Plan:
-        """A chunk's inputs: the walk's, or for a new chunk the controls' as they stand now."""
-        if chunk < self.walk.chunks:
-            return Plan(chunk, self.walk.strides[chunk], sampled_s=self.clock())
-        if self._plan is None:
-            sample = self.controls.sample(now_s := self.clock())
-            prompt = self.walk.prompt if sample.prompt in (None, self.walk.prompt) else sample.prompt
-            assert prompt is not None
-            self._plan = Plan(chunk, Stride(np.stack(sample.motions), np.stack(sample.poses), prompt), sample, now_s)
-        return self._plan
+        """A chunk's inputs: the walk's, or for a new chunk the mailbox's as they stand now. Safe from any thread."""
+        with self.mailbox.lock:
+            if chunk < self.walk.chunks:
+                return Plan(chunk, self.walk.inputs[chunk], sampled_s=self.clock())
+            if self._plan is None:
+                self._plan = self._sample(chunk)
+                if (on_plan := self.on_plan) is not None:
+                    on_plan()
+            return self._plan
+
+    def _sample(self, chunk: int) -> Plan:
+        now_s = self.clock()
+        sample = self.mailbox.sample(now_s)
+        prompt = self.walk.prompt if sample.prompt in (None, self.walk.prompt) else sample.prompt
+        assert prompt is not None
+        return Plan(chunk, ChunkInputs(np.stack(sample.motions), np.stack(sample.poses), prompt), sample, now_s)
 
     @property
-    def planned(self) -> dict[int, Stride]:
-        """The new chunk that is being made, if there is one."""
-        return {plan.chunk: plan.stride} if (plan := self._plan) else {}
+    def planned(self) -> bool:
+        """Whether a new chunk has its inputs, and is still to be made."""
+        return self._plan is not None
+
+    def inputs_from(self, first_chunk: int) -> tuple[list[tuple[int, ChunkInputs]], dict[str, Any]]:
+        """The inputs of these chunks, the one being made included, and the saved controls as they stand after them."""
+        with self.mailbox.lock:
+            walk, plan = self.walk, self._plan
+            chunks = [chunk for chunk in range(first_chunk, walk.chunks) if chunk in walk.inputs]
+            planned = [(plan.chunk, plan.inputs)] if plan is not None and plan.chunk >= first_chunk else []
+            return [(chunk, walk.inputs[chunk]) for chunk in chunks] + planned, self.mailbox.saved()
 
     def record(self, chunk: int, state: bytes) -> None:
         """Keep what denoising came to."""
-        if chunk < self.walk.chunks:
-            self.walk.regain(chunk, state)
-        else:
-            self.walk.add(self.plan(chunk).stride, state)
-            self._plan = None
+        with self.mailbox.lock:
+            if chunk < self.walk.chunks:
+                self.walk.regain(chunk, state)
+            else:
+                self.walk.add(self.plan(chunk).inputs, state)
+                self._plan = None
 
-    def delivered(self, row: Row) -> None:
-        """Call when a chunk's frames have been handed to their reader."""
-        row.sent_s = self.clock()
-        if self._delivered_s is not None and row.sent_s > self._delivered_s:
-            row.delivery_interval_ms = 1000 * (row.sent_s - self._delivered_s)
-            row.fps = 1000 * row.frames / row.delivery_interval_ms
-        self._delivered_s = row.sent_s
+    def delivered(self, entry: LedgerEntry, **fields: Any) -> Row:
+        """The subscriber that sets the pace calls this when it has handed a chunk over, with what else it measured."""
+        now_s, before_s = self.clock(), self._delivered_s
+        self._delivered_s = now_s
+        if before_s is not None and now_s > before_s:
+            fields |= {"delivery_interval_ms": 1000 * (now_s - before_s), "fps": entry.row.frames / (now_s - before_s)}
+        return entry.update(sent_s=now_s, **fields)

@@ -31,7 +31,7 @@ class PrivateFolder:
         parent = Path(tempfile.gettempdir())
         if len(os.fsencode(parent)) > LONGEST_TMPDIR:
             parent = Path("/tmp")
-        for socket in parent.glob(f"{FOLDER_PREFIX}*/channel"):  # which is made after its folder is locked
+        for socket in parent.glob(f"{FOLDER_PREFIX}*/channel"):  # a socket is made after its folder is locked
             with suppress(OSError):
                 os.close(_lock(socket.parent))
                 shutil.rmtree(socket.parent)
@@ -82,6 +82,7 @@ class Listener:
         self._context = zmq.Context()
         self._guard: ThreadAuthenticator | None = None
         self.socket = self._context.socket(zmq.ROUTER)
+        self.socket.router_handover = 1  # a rank that comes back after a cut replaces its dead connection
         if secret is not None:
             self._guard = ThreadAuthenticator(self._context)
             self._guard.start()

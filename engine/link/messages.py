@@ -12,19 +12,20 @@ from worldreel.engine.inputs.camera import Intrinsics
 from worldreel.engine.presets import Preset
 from worldreel.engine.shapes import Size
 
-Motion = tuple[float, ...]  # a 4x4 matrix, row by row
+Motion = tuple[float, ...]  # one latent frame's action: a 4x4 matrix, row by row, or a flag for each key
 
 
 class Load(BaseModel):
     type: Literal["load"] = "load"
     config: EngineConfig
     spec: ModelSpec | None  # None: the rank finds the model on its own machine
+    fingerprint: str = ""  # of the weights that it must find there
     store: Path | None  # where local ranks meet; the others use torchrun's store
     group_id: str
 
 
 class Open(BaseModel):
-    """Start a stream in a slot. The image follows, as float32 [3, H, W]."""
+    """Start a stream in a slot. The image follows, as float32 [3, H, W], and then any reference images, as uint8."""
 
     type: Literal["open"] = "open"
     slot: int
@@ -40,6 +41,27 @@ class Copy(BaseModel):
     type: Literal["copy"] = "copy"
     slot: int
     source: int
+
+
+class Park(BaseModel):
+    """Keep a copy of a slot's state in host memory, until `Forget`."""
+
+    type: Literal["park"] = "park"
+    slot: int
+    ticket: int
+
+
+class Unpark(BaseModel):
+    """As `Copy`, from a parked state, which stays."""
+
+    type: Literal["unpark"] = "unpark"
+    slot: int
+    ticket: int
+
+
+class Forget(BaseModel):
+    type: Literal["forget"] = "forget"
+    ticket: int
 
 
 class Encode(BaseModel):
@@ -67,6 +89,8 @@ class Denoise(BaseModel):
     slot: int
     chunk: int
     motions: list[Motion]
+    seed: int | None = None  # a new one, from this chunk on
+    last: bool = False  # the stream ends with this chunk, and its slot will not be copied
 
 
 class Recall(BaseModel):
@@ -83,6 +107,7 @@ class Decode(BaseModel):
 
     type: Literal["decode"] = "decode"
     show: bool
+    upscale: int = 1  # of the frames that are shown
 
 
 class Commit(BaseModel):
@@ -114,8 +139,8 @@ class Hello(BaseModel):
 
 class Pulse(BaseModel):
     type: Literal["pulse"] = "pulse"
-    progress: int
-    waiting: bool = False  # for another rank or for a command, so that a hang is not its doing
+    progress: int  # layers run, which tells a slow chunk from a hung one
+    steps: int = 0  # in a hang, the rank with the fewest is the one that the others wait for
 
 
 class Ready(BaseModel):
@@ -137,6 +162,7 @@ class Work(BaseModel, frozen=True):
     encoded_frames: int
     text_rows: int
     new_prompt: bool
+    encoded_references: int = 0
 
 
 class Encoded(BaseModel):
@@ -160,6 +186,7 @@ class Decoded(BaseModel):
     type: Literal["decoded"] = "decoded"
     ms: float
     finite: bool
+    upscale_ms: float = 0.0
 
 
 class Done(BaseModel):
@@ -167,6 +194,7 @@ class Done(BaseModel):
     times: dict[str, float] = {}
     memory_bytes: int = 0
     peak_memory_bytes: int = 0
+    parked_bytes: int = 0  # the host memory that `Park` would take for this turn's slot
 
 
 class Failed(BaseModel):
@@ -181,7 +209,8 @@ class Failed(BaseModel):
         return cls(reason=f"raised {type(error).__name__}: {error}")
 
 
-Command = Load | Open | Copy | Encode | SetText | Denoise | Recall | Decode | Commit | Finish | Close | Profile
+SlotCommand = Open | Copy | Park | Unpark | Forget | Close
+Command = Load | SlotCommand | Encode | SetText | Denoise | Recall | Decode | Commit | Finish | Profile
 Reply = Hello | Pulse | Ready | Encoded | Denoised | Decoded | Done | Failed
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="type")])
 REPLIES: TypeAdapter[Reply] = TypeAdapter(Annotated[Reply, Field(discriminator="type")])

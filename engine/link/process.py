@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
@@ -13,6 +14,8 @@ log = logging.getLogger("worldreel.ranks")
 
 SECRET_VARIABLE = "WORLDREEL_RANK_SECRET"
 EXIT_S = 30
+STDERR = 2  # where a rank's output goes by default, since standard output belongs to the command's own result
+MAX_LINE_BYTES = 2**16
 
 
 def local_variables(rank: int, ranks: int) -> dict[str, str]:
@@ -24,7 +27,7 @@ def local_variables(rank: int, ranks: int) -> dict[str, str]:
 
 
 def spawn_rank(
-    argument: str, variables: Mapping[str, str], module: str = "worldreel.engine.ranks.main", log: IO | None = None
+    argument: str, variables: Mapping[str, str], module: str = "worldreel.engine.ranks.main", output: IO | int = STDERR
 ) -> subprocess.Popen:
     """Runs the module's `main`. A rank exits when its standard input closes, so it cannot outlive this process."""
     # -P keeps a user's own files out of the way; appending keeps installed packages in their usual order.
@@ -32,11 +35,24 @@ def spawn_rank(
     return subprocess.Popen(
         [sys.executable, "-P", "-c", start, argument],
         stdin=subprocess.PIPE,
-        stdout=log or 2,  # standard output belongs to the command's own result
-        stderr=log,
+        stdout=output,
+        stderr=subprocess.STDOUT,
         env={**os.environ, **variables},
         process_group=0,  # Ctrl-C is for the front end, which drains first
     )
+
+
+def spawn_logged_rank(endpoint: str, variables: Mapping[str, str]) -> subprocess.Popen:
+    """A rank whose output becomes lines of our log, so that it never waits for whoever reads the log."""
+    process = spawn_rank(endpoint, variables, output=subprocess.PIPE)
+    threading.Thread(target=_log_lines, args=(process.stdout,), name="rank output", daemon=True).start()
+    return process
+
+
+def _log_lines(pipe: IO[bytes]) -> None:
+    with pipe:
+        while line := pipe.readline(MAX_LINE_BYTES):
+            log.info("%s", line.decode(errors="replace").rstrip())
 
 
 def end_rank(process: subprocess.Popen) -> None:

@@ -1,19 +1,23 @@
 """The Prometheus series. Those about chunks come from ledger rows, and every label has a fixed set of values."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
+from worldreel.engine.driver.manager import Manager
 from worldreel.engine.ledger.report import STAGES, TOTAL
 from worldreel.engine.ledger.rows import Row
-from worldreel.server.schedule.admission import Admission, Kind
+from worldreel.server.schedule.queue import Queue
+from worldreel.server.schedule.real_time import RealTime
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.15, 0.25, 0.375, 0.5, 0.625, 0.75, 1, 1.5, 2, 3, 5, 10, 30, 120)
+Kind = Literal["clip", "stream"]
 KINDS, OUTCOMES = ("clip", "stream"), ("completed", "cancelled", "failed")
 
 
 class Metrics:
-    def __init__(self, admission: Admission, ready: Callable[[], bool], request_bytes: Callable[[], int]) -> None:
+    def __init__(self, manager: Manager, queue: Queue, real_time: RealTime, request_bytes: Callable[[], int]) -> None:
         disable_created_metrics()
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="worldreel", registry=registry)
@@ -27,19 +31,24 @@ class Metrics:
         def seconds(name: str, text: str, *labels: str) -> Histogram:
             return Histogram(f"worldreel_{name}_seconds", text, labels, registry=registry, buckets=SECONDS)
 
-        gauge("ready", "1 while the ranks are warm and whole.").set_function(ready)
-        gauge("slots", "Clips and streams that can run at once.").set_function(lambda: admission.slots or 0)
-        gauge("queue_limit", "Requests that may wait.").set(admission.max_queue)
-        gauge("requests_running", "Clips and streams that hold a slot.").set_function(lambda: len(admission.running))
-        gauge("requests_waiting", "Clips and streams in the queue.").set_function(lambda: len(admission.waiting))
+        slots = manager.slots
+        gauge("ready", "1 while the ranks can work.").set_function(lambda: queue.ready)
+        gauge("slots", "Clips and streams that can run at once.").set_function(lambda: slots.count or 0)
+        gauge("queue_limit", "Requests that may wait.").set(queue.max_queue)
+        gauge("requests_running", "Clips and streams that hold a slot.").set_function(lambda: len(slots.holders))
+        gauge("requests_waiting", "Clips and streams in the queue.").set_function(lambda: queue.share)
+        gauge("demand", "The work that runs or waits here, in replicas.").set_function(
+            lambda: (len(slots.holders) + queue.share) / real_time.room
+        )
         gauge("request_memory_bytes", "Held for requests that arrive or wait.").set_function(request_bytes)
+        self.watchers = gauge("watchers", "Connections that watch a live stream.")
         self.requests = counter("requests", "Accepted clips and streams that have ended.", "kind", "outcome")
         self.responses = counter("http_responses", "HTTP responses.", "status")
         self.rank_restarts = counter("rank_restarts", "Times the group of ranks was replaced.")
-        self.clip_retries = counter("clip_retries", "Clips started again after a rank fault.")
+        self.clip_retries = counter("clip_retries", "Clips that went on after a rank fault.")
         self.missed_deadlines = counter("missed_deadlines", "Live chunks made after their viewer ran out of frames.")
         self.first_frame = seconds("time_to_first_frame", "From a request's arrival to its first frames.", "kind")
-        self.key_to_frame = seconds("key_to_frame", "From an event's arrival until its first frame is.", "until")
+        self.key_to_frame = seconds("key_to_frame", "From an event's arrival until it is sent or shown.", "until")
         self._restores = counter("restores", "Clips and streams rebuilt from their walks.", "kind")
         self._restoring = counter("restore_seconds", "The ranks' time in restores.")
         self._chunks = counter("chunks", "Chunks made.", "kind")
@@ -47,7 +56,7 @@ class Metrics:
         self._flops = counter("flops", "FLOPs over all ranks.", "stage", "count")
         self._chunk_flops = gauge("chunk_flops", "The latest chunk's FLOPs over all ranks.", "stage", "count")
         self._chunk_mfu = gauge("chunk_mfu", "The latest chunk's share of a known peak.", "stage", "count", "peak")
-        self._kv_length = gauge("chunk_kv_length", "Keys that the latest chunk attended to.")
+        self._kv_length = gauge("chunk_kv_length", "The KV cache's length at the latest chunk.")
         self._stages = seconds("stage", "A chunk's time in each stage.", "stage")
         self._interval = seconds("delivery_interval", "Time between two deliveries to one client.")
         self._memory = gauge(
@@ -58,6 +67,7 @@ class Metrics:
             self._restores.labels(kind)
             for outcome in OUTCOMES:
                 self.requests.labels(kind, outcome)
+        manager.on_fault = self.rank_restarts.inc
 
     def observe_chunk(self, row: Row, kind: Kind) -> None:
         self._chunks.labels(kind).inc()
@@ -76,7 +86,8 @@ class Metrics:
                 if mfu[count] is not None:
                     self._chunk_mfu.labels(stage, count, mfu["peak"]).set(mfu[count])
         for stage in set(STAGES) - {"encode_ms"}:
-            self._stages.labels(stage.removesuffix("_ms")).observe(getattr(row, stage) / 1000)
+            if (ms := getattr(row, stage)) is not None:
+                self._stages.labels(stage.removesuffix("_ms")).observe(ms / 1000)
         for rank, facts in enumerate(row.ranks):
             self._memory.labels(rank).set(facts["memory_bytes"])
 

@@ -32,7 +32,7 @@ def request(**fields):
 
 
 def test_entry_0_moves_nothing_and_the_camera_is_still_after_a_script():
-    stream = Controls("p", request(keys=list("dwas"), size="16x16").script(), 3)
+    stream = Controls("p", request(actions=list("dwas"), size="16x16").script(), 3)
     assert [heading(stream.sample(0)) for _ in range(3)] == ["-wa", "s--", "---"]
 
 

@@ -5,17 +5,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.harness import QUICK
 from tests.in_process import Case, Rollout
 from worldreel.engine import presets
-from worldreel.engine.inputs.keys import parse_actions
 
-FIRST = {"size": "48x32", "seed": 1, "keys": parse_actions("w*12,l*12")}
+FIRST = {"size": "48x32", "seed": 1, "actions": "w*12,l*12"}
 CHUNKS = 7  # the last one rolls the window
 OTHERS = [
     FIRST | {"seed": 2, "prompt": "the old castle"},  # the same keys, so it shares the camera table
-    {"size": "32x48", "seed": 3, "keys": parse_actions("w*24")},  # as many tokens, other rays
+    {"size": "32x48", "seed": 3, "actions": "w*24"},  # as many tokens, other rays
     {"size": "64x48", "seed": 4},  # too large for the buffers that the first one leaves
 ]
+
+
+def fresh_runtime():
+    return Case("path").runtime(model=QUICK)
 
 
 def alone(runtime, fields):
@@ -27,13 +31,13 @@ def alone(runtime, fields):
 
 @pytest.fixture(scope="module")
 def first_alone():
-    return alone(Case("path").runtime(), FIRST)
+    return alone(fresh_runtime(), FIRST)
 
 
-@pytest.mark.parametrize("other", OTHERS)
+@pytest.mark.parametrize("other", [OTHERS[0], *(pytest.param(other, marks=pytest.mark.slow) for other in OTHERS[1:])])
 def test_interleaved_streams_and_reused_slots_equal_fresh_ones(other, first_alone):
-    fresh = [first_alone, alone(Case("path").runtime(), other)]
-    runtime = Case("path").runtime()
+    fresh = [first_alone, alone(fresh_runtime(), other)]
+    runtime = fresh_runtime()
     rollouts = [Rollout(runtime, slot, **fields) for slot, fields in enumerate((FIRST, other))]
     chunks = [[rollout.step() for rollout in rollouts] for _ in range(CHUNKS)]
     for slot in range(2):
@@ -44,7 +48,7 @@ def test_interleaved_streams_and_reused_slots_equal_fresh_ones(other, first_alon
 
 
 def test_a_slot_full_of_nan_is_as_good_as_new(first_alone):
-    runtime = Case("path").runtime()
+    runtime = fresh_runtime()
     rollout = Rollout(runtime, **FIRST)
     rollout.stream.image.fill_(float("nan"))
     for _ in range(7):
@@ -55,7 +59,7 @@ def test_a_slot_full_of_nan_is_as_good_as_new(first_alone):
 
 
 def test_held_keys_reuse_the_camera_results():
-    rollout = Rollout(Case("path").runtime(), size="32x32", keys=parse_actions("wl*9,w,a,w,d*3"))
+    rollout = Rollout(fresh_runtime(), size="32x32", actions="wl*9,w,a,w,d*3")
     computed = []
     for _ in range(7):
         rollout.step()

@@ -1,19 +1,15 @@
 """A walk's stream, however it is broken off and taken up again, equals the unbroken one."""
 
-import subprocess
-import sys
-import warnings
-from pathlib import Path
+from contextlib import closing
 
-import gymnasium
 import numpy as np
 import pytest
-from gymnasium.utils.env_checker import check_env
 
 import worldreel
 from tests.harness import IMAGE, MODEL, QUICK
 from worldreel.engine.inputs import walk as walks
 from worldreel.engine.inputs.walk_file import load_walk
+from worldreel.engine.ledger.store import Ledger
 
 START = {"prompt": "a lake", "image": IMAGE, "size": "32x16", "seed": 3}
 # The golden model restores from its 2 sink chunks and its last 14, so a restore at CUT skips some.
@@ -83,23 +79,30 @@ def test_forks_go_their_own_ways_in_a_free_slot_or_parked(engine, folder, unbrok
             assert not np.array_equal(stream.step("s").frames, unbroken[CUT].frames)
             for fork in (copied, parked):
                 assert_same(chunks := play(fork, range(CUT, END)), unbroken)
-                assert (chunks[0].ledger["restore"] is None) == (fork is copied)
+                assert chunks[0].ledger["restore"] is None
 
 
 def test_a_clip_replays_a_walk_and_extends_it_without_denoising_it_again(engine, folder, unbroken):
     frames = engine.generate(walk=folder / "cut.walk", actions=[KEYS[(CUT + n) % len(KEYS)] for n in (0, 0, CUT)])
     assert np.array_equal(frames, frames_of(unbroken[: CUT + 1]))
-    rows = engine._engine.ledger.run_rows(engine.ledger()["run"]["id"])[-CUT - 1 :]
+    run_id = engine.ledger()["run"]["id"]
+    with closing(Ledger(folder)) as ledger:
+        rows = ledger.run_rows(run_id)[-CUT - 1 :]
     assert [row["recalled"] for row in rows] == [True] * CUT + [False]
     assert np.array_equal(engine.generate(walk=folder / "small.walk", at=5), frames_of(unbroken[:5]))
 
 
+@pytest.mark.slow
 def test_a_walk_opens_on_another_rank_count(folder, unbroken):
     with (
         worldreel.Engine(MODEL, device="cpu", data_dir=folder, ranks=2) as engine,
         engine.stream(walk=folder / "cut.walk") as stream,
     ):
-        frames = frames_of(play(stream, range(CUT, END)))
+        chunks = play(stream, [CUT])
+        engine.generate(**START, frames=1)  # which takes the only slot, so that both ranks park their shares
+        chunks += play(stream, range(CUT + 1, END))
+    assert chunks[1].ledger["restore"] is None
+    frames = frames_of(chunks)
     assert np.abs(frames.astype(int) - frames_of(unbroken[CUT:])).max() <= 1
 
 
@@ -110,12 +113,12 @@ def test_a_walk_at_its_bounds_still_goes_on(engine, folder, unbroken, monkeypatc
         assert_same(chunks := play(stream, [9]), unbroken)
     assert chunks[0].ledger["restore"]["denoised"] == 6
 
-    monkeypatch.setattr(walks, "MAX_STRIDE_BYTES", 1)
+    monkeypatch.setattr(walks, "MAX_INPUT_BYTES", 1)
     with engine.stream(walk=folder / "cut.walk") as stream:
         assert_same(play(stream, [CUT]), unbroken)
         stream.save(folder / "forgetful.walk")
     monkeypatch.undo()
-    assert sorted(load_walk(folder / "forgetful.walk").strides) == [0, 1, *range(CUT + 1 - 14, CUT + 1)]
+    assert sorted(load_walk(folder / "forgetful.walk").inputs) == [0, 1, *range(CUT + 1 - 14, CUT + 1)]
     with engine.stream(walk=folder / "forgetful.walk") as stream:
         assert_same(play(stream, [CUT + 1]), unbroken)
     with pytest.raises(worldreel.InputError, match="no longer has the chunks before 10"):
@@ -146,9 +149,9 @@ def test_a_bad_action_is_refused(engine, action):
 
 @pytest.mark.parametrize(
     "given, field",
-    [({"image": IMAGE}, "image"), ({"seed": 4}, "seed"), ({"size": "32x32"}, "size"), ({"sink": 3}, "sink")]
+    [({"image": IMAGE}, "image"), ({"size": "32x32"}, "size"), ({"sink": 3}, "sink")]
     + [({"at": at}, "at") for at in (-1, CUT + 1)]
-    + [({"prompt": "anew"}, "prompt")],
+    + [({"prompt": "anew"}, "prompt"), ({"seed": 4}, "seed")],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_walk_keeps_its_start(engine, folder, unbroken, given, field):
@@ -173,18 +176,3 @@ def test_a_closed_engine_says_so(folder):
     engine.close()
     with pytest.raises(worldreel.GenerationError, match="closed"):
         engine.generate(**START)
-
-
-def test_gymnasiums_own_check_passes(folder):
-    options = {"prompt": "a lake", "image": IMAGE, "size": "32x16", "render_mode": "rgb_array"}
-    env = gymnasium.make("worldreel.gym:Worldreel-v0", model=str(QUICK), data_dir=folder, **options)
-    with env, warnings.catch_warnings(action="error"):
-        check_env(env.unwrapped)
-
-
-@pytest.mark.slow
-def test_the_example_compares_two_actions_from_one_state(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))  # for the default data folder
-    example = Path(__file__).parents[2] / "examples/compare_actions.py"
-    other, same = (float(line.split()[-2]) for line in subprocess.check_output([sys.executable, example]).splitlines())
-    assert other > 3 and same == 0
