@@ -14,6 +14,7 @@ from tests.harness import wait_for
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
+XVFB, XDOTOOL = shutil.which("Xvfb"), shutil.which("xdotool")
 INSECURE_HOST = "player.test"  # loopback under a name that Chromium does not trust, as another machine's would be
 CHROMIUM_FLAGS = [
     "--disable-background-networking",
@@ -34,6 +35,20 @@ def chromium():
 
 
 @contextmanager
+def window(browser_type):
+    """Chromium in a real window, on a virtual screen. Also yields a function that runs xdotool there."""
+    command = [XVFB, "-displayfd", "1", "-screen", "0", "1000x700x24", "-nolisten", "tcp"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as screen:
+        try:
+            env = os.environ | {"DISPLAY": f":{int(screen.stdout.readline())}"}
+            flags = [*CHROMIUM_FLAGS, "--window-position=0,0", "--window-size=1000,700"]
+            with browser_type.launch(executable_path=CHROMIUM, args=flags, headless=False, env=env) as browser:
+                yield browser, lambda words: subprocess.run([XDOTOOL, *words.split()], env=env, check=True)
+        finally:
+            screen.terminate()
+
+
+@contextmanager
 def firefox(folder, **settings):
     """Playwright drives only its own build of Firefox, so this speaks WebDriver BiDi to the one that people have."""
     settings = FIREFOX_SETTINGS | settings
@@ -44,7 +59,8 @@ def firefox(folder, **settings):
         process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"HOME": str(folder)})
     try:
         address = wait_for(lambda: re.search(r"ws://127\.0\.0\.1:\d+", log.read_text()))[0]
-        with connect(f"{address}/session", proxy=None, open_timeout=60) as socket:
+        # An answer with the pictures of half a second is past the default limit of 1 MiB.
+        with connect(f"{address}/session", proxy=None, open_timeout=60, max_size=None) as socket:
             yield FirefoxTab(socket)
     finally:
         process.terminate()
@@ -54,7 +70,7 @@ def firefox(folder, **settings):
 class FirefoxTab:
     def __init__(self, socket):
         self._socket = socket
-        self._call("session.new", capabilities={})
+        self._call("session.new", capabilities={"alwaysMatch": {"acceptInsecureCerts": True}})
         self._context = self._call("browsingContext.getTree")["contexts"][0]["context"]
 
     def goto(self, url):

@@ -1,14 +1,16 @@
-// A stream's WebSocket. When it drops, or goes silent, another is opened and the stream is resumed.
+// A stream's WebSocket. When it drops, or goes silent, another is opened, which resumes the stream or queues again.
 
 import { Failure, unusableImage } from "./errors.js";
 
 const PING_MS = 250;
 const PATIENCE_S = 5;
 const START_PATIENCE_S = 15; // the server answers nothing while it reads the image
-const RETRY_MS = 500;
+const RETRIES_MS = [0, 100, 100, 100, 500]; // a balancer may first hand us the replica that is leaving. The last repeats
+const REQUEUE_S = 600; // how long a viewer who was in the queue waits for the server to come back
 const PIECE_BYTES = 32 * 1024;
 const UNANSWERED_BYTES = 8 * PIECE_BYTES; // any more would hold up the server's own pings on a slow line
-const PASSING = ["unreachable", "shutting_down", "queue_full"]; // what a resume meets while the server restarts
+// What a resume meets while the server restarts, or the stream moves to another replica.
+const PASSING = ["unreachable", "shutting_down", "queue_full", "storage_unavailable"];
 
 export const nowS = () => performance.now() / 1000;
 
@@ -16,13 +18,16 @@ export class Connection {
   #server;
   #listener;
   #socket = null;
-  #image = null; // the bytes of the start image, until all have arrived
+  #request = null; // the session.start
+  #image = null; // the bytes of the start image, until the stream has started
+  #queued = false;
   #sentBytes = 0;
   #start = null; // the latest video.start
   #started = false; // on this socket
   #metadata = null;
   #receivedFrames = 0;
   #lostAtS = null;
+  #retries = 0; // since then
   #silentPings = 0;
   #pingsS = []; // when each unanswered one was sent
   #closed = false;
@@ -30,12 +35,17 @@ export class Connection {
 
   /**
    * `listener` has uploaded(share), queued(message), started(message), waiting(message), video(metadata, bytes),
-   * pinged(seconds), dropped(restarting), refused(failure) and ended(failure).
+   * pinged(seconds), dropped(restarting), watchers(count), accepted(message), refused(failure) and ended(failure).
    */
   constructor(server, { image, ...fields }, listener) {
     this.#server = server;
     this.#listener = listener;
     this.#begin(image, fields).catch((failure) => this.#end(failure));
+  }
+
+  /** Whether a stream runs on it now. */
+  get isOpen() {
+    return this.#started;
   }
 
   /** Between connections a message is lost: whoever sent it says it again when the stream has resumed. */
@@ -60,23 +70,25 @@ export class Connection {
     this.#image = await image?.arrayBuffer().catch(() => {
       throw unusableImage("the file can no longer be read");
     });
-    await this.#open({ type: "session.start", resumable: true, image_bytes: image?.size, ...fields }, fields.walk);
+    this.#request = { type: "session.start", resumable: true, image_bytes: image?.size, ...fields };
+    await this.#open();
   }
 
-  #resume() {
-    const { resume_token, session_id } = this.#start;
+  #firstMessage() {
+    if (!this.#start) return this.#request;
     // A new token could be lost with the answer that carries it, so the first one is kept.
-    const message = { type: "session.resume", resume_token, keep_token: true, received_frames: this.#receivedFrames };
-    if (!this.#closed) this.#open(message, session_id).catch((failure) => this.#failed(failure));
+    const { resume_token } = this.#start;
+    return { type: "session.resume", resume_token, keep_token: true, received_frames: this.#receivedFrames };
   }
 
-  async #open(firstMessage, sessionId) {
-    const address = await this.#server.socketAddress(sessionId);
+  async #open() {
+    const address = await this.#server.socketAddress(this.#start?.session_id ?? this.#request.walk);
     if (this.#closed) return;
+    this.#sentBytes = 0;
     const socket = (this.#socket = new WebSocket(address));
     socket.binaryType = "arraybuffer";
     socket.onopen = () => {
-      this.#write(firstMessage);
+      this.#write(this.#firstMessage());
       if (this.#image) this.#upload(0);
     };
     socket.onmessage = ({ data }) => this.#receive(data);
@@ -95,7 +107,6 @@ export class Connection {
       this.#socket.send(this.#image.slice(this.#sentBytes, (this.#sentBytes += PIECE_BYTES)));
     }
     this.#listener.uploaded(receivedBytes / byteLength);
-    if (receivedBytes === byteLength) this.#image = null;
   }
 
   #receive(data) {
@@ -109,18 +120,26 @@ export class Connection {
       case "session.upload":
         return this.#upload(message.received_bytes);
       case "session.queued":
+        this.#queued = true;
+        this.#lostAtS = null;
         return this.#listener.queued(message);
       case "video.start":
         this.#start = message;
         this.#started = true;
+        this.#queued = false;
+        this.#image = null;
         this.#receivedFrames = message.first_frame;
         this.#lostAtS = null;
         return this.#listener.started(message);
       case "session.waiting":
         return this.#listener.waiting(message);
+      case "session.watchers":
+        return this.#listener.watchers(message.count);
       case "video.chunk_metadata":
         this.#metadata = message;
         return;
+      case "session.interaction.queued":
+        return this.#listener.accepted(message);
       case "session.pong":
         return this.#listener.pinged(nowS() - this.#pingsS.shift());
       case "error":
@@ -141,22 +160,25 @@ export class Connection {
   }
 
   #failed(failure) {
-    if (this.#lostAtS !== null && PASSING.includes(failure.code)) this.#lost();
+    const waits = this.#lostAtS !== null || this.#queued;
+    if (waits && PASSING.includes(failure.code)) this.#lost(failure.code === "shutting_down");
     else this.#end(failure);
   }
 
   #lost(restarting = false) {
     if (this.#closed) return;
     this.#abandonSocket();
-    if (!this.#start) return this.#end(new Failure({ code: "not_started" }));
-    const firstTry = this.#lostAtS === null;
-    this.#lostAtS ??= nowS();
-    // A server that was killed looks like a line that is down, so the longer of its two windows counts.
-    if (nowS() - this.#lostAtS > Math.max(this.#start.resume_window_s, this.#start.restart_window_s)) {
-      return this.#end(new Failure({ code: "connection_lost" }));
+    if (!this.#start && !this.#queued) return this.#end(new Failure({ code: "not_started" }));
+    if (this.#lostAtS === null) {
+      this.#lostAtS = nowS();
+      this.#retries = 0;
+      this.#listener.dropped(restarting);
     }
-    if (firstTry) this.#listener.dropped(restarting);
-    setTimeout(() => this.#resume(), firstTry ? 0 : RETRY_MS);
+    // A server that was killed looks like a line that is down, so the longer of its two windows counts.
+    const windowS = this.#start ? Math.max(this.#start.resume_window_s, this.#start.restart_window_s) : REQUEUE_S;
+    if (nowS() - this.#lostAtS > windowS) return this.#end(new Failure({ code: "connection_lost" }));
+    const retry = () => this.#closed || this.#open().catch((failure) => this.#failed(failure));
+    setTimeout(retry, RETRIES_MS[this.#retries++] ?? RETRIES_MS.at(-1));
   }
 
   #end(failure) {

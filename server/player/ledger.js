@@ -1,10 +1,11 @@
-// Shows the ledger row that comes with each chunk, and the two figures that only the player can measure.
+// Shows the ledger row that comes with each chunk, and the figures that only the player can measure.
 
 import { nowS } from "./connection.js";
 import { $, make, say, write } from "./dom.js";
 
 const CHART_CHUNKS = 24; // as many as #columns has room for
 const FPS_CHUNKS = 8;
+const PAUSE_MS = 500; // a server that idles for this much longer than a chunk plays was not being watched
 const COUNTS = ["nominal", "executed"];
 const PARTS = { dit: "DiT", vae: "VAE" };
 const SERVER_PARTS = ["wait_ms", "denoise_ms", "decode_ms", "encode_ms"];
@@ -21,10 +22,13 @@ function flops(count) {
 
 export class Ledger {
   #start;
-  #chunks = [];
+  #totalsMs = []; // of the chart's columns
   #previous = null; // the metadata of the latest chunk
   #events = 0;
   #sumsMs = {};
+  #looks = 0;
+  #looksMs = 0;
+  #arrivals = []; // of the chunks that count for the frame rate
 
   /** Wipes the last stream's figures. */
   constructor() {
@@ -40,10 +44,14 @@ export class Ledger {
 
   addChunk(metadata) {
     const { generation_chunk_index: index, ledger: row, previous_mfu: mfu } = metadata;
-    const totalMs = this.#showStages(row);
-    this.#chunks = [...this.#chunks, { frames: row.frames, arrivedS: nowS(), totalMs }].slice(-CHART_CHUNKS);
+    const idleMs = 1000 * metadata.pacing.wait_seconds;
+    // A chunk that is asked for at once queues behind the previous one's cache write, which has a block of its own.
+    const behindCacheWriteMs = Math.max(0, (row.cache_write_ms ?? 0) - idleMs);
+    const queue_ms = Math.max(0, row.queue_ms - behindCacheWriteMs);
+    const totalMs = this.#showStages({ ...row, queue_ms, decode_ms: row.decode_ms + (row.upscale_ms ?? 0) });
+    this.#totalsMs = [...this.#totalsMs, totalMs].slice(-CHART_CHUNKS);
     write($("chunk"), `chunk ${index}`);
-    this.#showFps();
+    this.#showFps(row.frames, idleMs);
     this.#showDeadline(row);
     this.#showWindow(row);
     // A chunk's MFU is known only after its cache write, which is after its frames have left.
@@ -60,6 +68,11 @@ export class Ledger {
     for (const { dataset, lastChild } of $("parts").children) {
       write(lastChild, mean(dataset.part, event[dataset.part] ?? displayMs));
     }
+  }
+
+  addLook(ms) {
+    this.#looksMs += ms;
+    write($("look-latency"), milliseconds(this.#looksMs / ++this.#looks));
   }
 
   /** Fills the legend, adds a column to the chart, and returns the chunk's total time. */
@@ -79,17 +92,19 @@ export class Ledger {
     return totalMs;
   }
 
-  /** The second chunk is made without waiting for the playhead, so counting starts after it. */
-  #showFps() {
-    const [first, ...later] = this.#chunks.slice(1).slice(-FPS_CHUNKS - 1);
+  /** The second chunk is made without waiting for the playhead, so counting starts after it. So it does after a pause. */
+  #showFps(frames, idleMs) {
+    if (idleMs > PAUSE_MS + (1000 * frames) / this.#start.fps) this.#arrivals = [];
+    this.#arrivals = [...this.#arrivals, { frames, arrivedS: nowS() }].slice(-FPS_CHUNKS - 2);
+    const [first, ...later] = this.#arrivals.slice(1);
     if (!later.length) return;
-    const frames = later.reduce((sum, chunk) => sum + chunk.frames, 0);
-    write($("fps"), (frames / (later.at(-1).arrivedS - first.arrivedS)).toFixed(1));
+    const total = later.reduce((sum, chunk) => sum + chunk.frames, 0);
+    write($("fps"), (total / (later.at(-1).arrivedS - first.arrivedS)).toFixed(1));
   }
 
   #showDeadline({ frames, deadline_slack_ms: slackMs }) {
     const playMs = (1000 * frames) / this.#start.fps;
-    $("chart").style.setProperty("--top-ms", Math.max(1.2 * playMs, ...this.#chunks.map((chunk) => chunk.totalMs)));
+    $("chart").style.setProperty("--top-ms", Math.max(1.2 * playMs, ...this.#totalsMs));
     $("deadline").style.setProperty("--ms", playMs);
     say($("deadline"), `real time: ${milliseconds(playMs)}`);
     const verdict = slackMs < 0 ? "after" : "before";

@@ -1,191 +1,210 @@
-// The page: its forms and buttons, and what it shows of the stream that they start.
+// The page: what its fields, its buttons and its world do to the state.
 
-import { $, say, write } from "./dom.js";
+import { $ } from "./dom.js";
+import { beginWalk, bringBack, rememberWalks, switchTo } from "./earlier.js";
 import { unusableImage } from "./errors.js";
 import { download, onDropOrPaste, onPick } from "./files.js";
-import { Images } from "./images.js";
+import { readImage } from "./images.js";
 import { Ledger } from "./ledger.js";
-import { focusStage, setShape, showMotion, showNotes, showStatus, showStill, showWorld } from "./stage.js";
-import { Walk } from "./walk.js";
-import { Controls, Server, Stream, explain } from "./worldreel.js";
+import { recall } from "./memory.js";
+import { addEventKeys, phrasesOf } from "./phrases.js";
+import { notesOf, show } from "./show.js";
+import { fail, focusBeginning, focusStage, onUpdate, state, update } from "./state.js";
+import { Controls, Server, World } from "./worldreel.js";
 
 const STORED_KEY = "worldreel.api-key.v1";
 const RETRY_MS = 2000;
 const BACK_S = 5;
-const WILL_REPAINT = "This model will repaint your picture in its own style, so little of it will remain.";
-const HAS_REPAINTED = "Your picture arrived whole. What you see is how this model repaints it.";
+const OWN_IMAGES = 3;
 
-let model = null;
-let stream = null;
-let walk = null; // outlives its stream, until another has frames of its own
-let replaces = null; // the token of the last stream, which may hold its slot if it never heard the stop
-let motion = {};
+let previousImage = null; // for when the server refuses the chosen one
+
+// A back end sends a user here with /#token=TOKEN. It is taken out of the address, which people copy and share.
+const token = new URLSearchParams(location.hash.slice(1)).get("token");
+if (token) {
+  sessionStorage.setItem(STORED_KEY, token);
+  history.replaceState(null, "", location.pathname + location.search);
+}
+addEventListener("hashchange", () => location.hash.includes("token=") && location.reload());
 
 const server = new Server({ key: sessionStorage.getItem(STORED_KEY) });
-const images = new Images(showStartImage);
-const controls = new Controls($("world"), (latest) => {
-  stream?.drive(latest);
-  showMotion(latest, controls.speed);
-  motion = { ...latest, look: undefined };
+const world = new World(server, $("world"), {
+  status: (phase, status) => update({ phase, status }),
+  started(start) {
+    state.ledger.begin(start);
+    promptTaken(start.warnings);
+  },
+  resumed: () => update({ error: null }),
+  prompted: (_, warnings) => promptTaken(warnings),
+  walkBegan: (walk, previous) => beginWalk(world, walk, previous),
+  video(metadata) {
+    if (metadata.ends_chunk) state.ledger.addChunk(metadata);
+    update({ onCanvas: world.walk });
+  },
+  shown(input) {
+    if (input.total_ms !== null) state.ledger.addEvent(input);
+    update();
+  },
+  watchers: (watchers) => update({ watchers }),
+  looked: (ms) => state.ledger.addLook(ms),
+  refused: fail,
+  ended(failure) {
+    update({ status: failure ? "" : "Stopped" });
+    if (failure) fail(failure);
+    if (failure?.param?.startsWith("image_")) withdrawImage();
+    rememberWalks(world);
+  },
 });
+const controls = new Controls(
+  $("world"),
+  (motion) => {
+    if (state.model.takes_camera) world.drive(motion);
+    update({ motion });
+  },
+  (heldEvents) => {
+    world.holdEvents(heldEvents.map((number) => state.phrases[number - 1].trim()).filter(Boolean));
+    update({ heldEvents });
+  },
+);
 
-function showError(failure) {
-  const locked = failure?.code === "invalid_api_key";
-  say($("error"), !failure || (locked && server.key === null) ? "" : explain(failure));
-  if (locked) {
-    $("unlock").hidden = false;
-    $("api-key").select();
-    $("unlock").scrollIntoView({ block: "nearest" });
-  } else if (failure) {
-    $("error").scrollIntoView({ block: "nearest" });
-  }
+function promptTaken(warnings) {
+  update({ warnings, draft: state.draft === world.prompt ? null : state.draft });
 }
 
-function showButtons() {
-  $("stop").disabled = $("apply").disabled = !stream;
-  $("back").disabled = $("save-walk").disabled = $("continue").hidden = !walk;
-  $("save").disabled = !walk?.recording.frames;
-  if (!walk) return;
-  const seconds = Math.round(walk.recording.frames / walk.start.fps);
-  const length = `${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")}`;
-  write($("saved-length"), walk.recording.trimmed ? `last ${length}` : length);
-}
+// Playing
 
-/** In the shape that the video will have: the server stretches an image to the model's own size, if it has one. */
-function showStartImage({ file, picture, own }) {
-  showError(null);
-  showNotes([
-    ...(picture ? [] : [`This browser cannot show ${file.name}, but the server can read it.`]),
-    ...(own && model.repaints ? [WILL_REPAINT] : []),
-  ]);
-  if (stream) return;
-  showStill(picture?.src, picture ? "" : file.name);
-  if (picture && !model.native_size) setShape(picture.naturalWidth, picture.naturalHeight);
-}
-
-/** Starts a stream, in place of any that runs. Its frames go on `goesOn`, or else begin a new walk. */
-function play(request, { goesOn = null, notes = [] } = {}) {
-  stream?.stop({ keepSlot: true });
-  showError(null);
+/** Call when a stream has been asked for. */
+function beginPlay() {
+  update({ error: null, warnings: [], ledger: new Ledger() });
   focusStage();
-  const ledger = new Ledger();
-  let hasFrames = false;
-  const listener = {
-    status: showStatus,
-    refused: showError,
-    started(start) {
-      ledger.begin(start);
-      showNotes([...notes, ...start.warnings.map((warning) => `Warning: ${warning}.`)]);
-      say($("caption"), start.prompt);
-    },
-    video(metadata, bytes) {
-      if (!hasFrames) takeUp(goesOn);
-      hasFrames = true;
-      walk.frame = stream.frame;
-      walk.recording.add(bytes);
-      if (metadata.ends_chunk) ledger.addChunk(metadata);
-      showButtons();
-    },
-    shown(event) {
-      if (event.total_ms !== null) ledger.addEvent(event);
-      if (event.prompt !== undefined) say($("caption"), event.prompt);
-    },
-    ended(failure) {
-      replaces = stream.start?.resume_token ?? replaces;
-      if (hasFrames) walk.frame = stream.frame;
-      stream = null;
-      // A stream that takes this one's place keeps the keys that are held, and the mouse.
-      queueMicrotask(() => stream || (controls.enabled = false));
-      showStatus("idle", failure ? "" : "Stopped");
-      showError(failure);
-      showButtons();
-    },
-  };
-  stream = new Stream(server, $("world"), { ...request, replaces }, listener);
-  controls.enabled = model.takes_camera;
-  if (model.takes_camera) stream.drive(motion);
-  showButtons();
-}
-
-/** The stream's first frames have come. */
-function takeUp(goesOn) {
-  if (!goesOn) walk?.forget();
-  walk = goesOn ?? new Walk();
-  walk.start = stream.start;
-  setShape(stream.start.width, stream.start.height);
-  showWorld();
 }
 
 function start() {
-  if (model.takes_image && !images.chosen) return showError(unusableImage("is missing; pick, drop or paste one"));
-  const request = {
-    prompt: $("prompt").value,
-    size: $("size").value.trim() || null,
-    seed: $("seed").value.trim() || null, // as text, since a JavaScript number would round a long one
-    image: images.chosen?.file,
-    chunk_frames: model.play_chunk_frames,
-  };
-  play(request, { notes: images.chosen?.own && model.repaints ? [HAS_REPAINTED] : [] });
+  if (state.model.takes_image && !state.image) return fail(unusableImage("is missing; pick, drop or paste one"));
+  world.start({
+    prompt: state.draft ?? world.prompt,
+    size: state.size.trim() || null,
+    seed: state.seed.trim() || null, // as text, since a JavaScript number would round a long one
+    image: state.image?.file,
+  });
+  beginPlay();
 }
 
-function goBack(seconds) {
-  stream?.stop({ keepSlot: true });
-  play(walk.goBack(seconds), { goesOn: walk });
+/** Enter in the prompt: it applies to whatever the page shows. */
+function applyPrompt() {
+  if (!world.playing && (!world.walk || world.walk.expired)) return start();
+  world.changePrompt(state.draft ?? world.prompt);
+  if (world.playing) {
+    update({ error: null });
+    focusStage();
+  } else {
+    world.continue();
+    beginPlay();
+  }
 }
 
 async function openWalk(file) {
-  const words = (share) => `Uploading the walk… ${Math.floor(100 * share)}%`;
   try {
-    showError(null);
-    const { id } = await server.uploadWalk(file, (share) => showNotes([words(share)]));
-    play({ walk: id });
+    update({ error: null });
+    await world.open(file, (uploaded) => update({ uploaded }));
+    beginPlay();
   } catch (failure) {
-    showError(failure);
+    fail(failure);
   }
-  showNotes([]);
+  update({ uploaded: null });
 }
 
-function rememberWalk() {
-  const shown = $("world").hidden ? $("preview").src : $("world").toDataURL("image/jpeg");
-  walk?.remember({ replaces, picture: shown.startsWith("data:") ? shown : null });
-}
-
-async function offerLastWalk() {
-  const last = await Walk.recall();
-  if (!last) return;
-  ({ walk, replaces } = last);
-  setShape(walk.start.width, walk.start.height);
-  if (last.picture) showStill(last.picture);
-  showStatus("idle", "Your last walk is still here");
-  showButtons();
-}
-
-async function loadModel() {
-  const served = await server.model();
-  const startImages = await Promise.all(served.start_images.map((path) => server.startImage(path)));
-  $("unlock").hidden = true;
-  showError(null);
-  if (model) return;
-  model = served;
-  write($("model-name"), model.id);
-  write($("model-description"), model.description);
-  $("prompt").value ||= model.default_prompt ?? "";
-  document.body.classList.toggle("steers", model.takes_camera);
-  if (model.native_size) {
-    $("size").placeholder = model.native_size;
-    setShape(...model.native_size.split("x"));
+async function saveWalk() {
+  const { walk } = world;
+  try {
+    download(await world.walkFile(), "worldreel.walk");
+  } catch (failure) {
+    walk.expired = failure.code === "not_found";
+    fail(failure);
   }
-  if (model.takes_image) await images.offer(startImages);
-  await offerLastWalk();
-  $("start").disabled = $("open").disabled = false;
-  $(walk ? "continue" : "start").focus({ preventScroll: true });
+}
+
+async function share() {
+  const { walk } = world;
+  try {
+    const link = await world.watchLink();
+    update({ shared: { walk, link, copied: false } });
+    // Only a secure page has a clipboard, and the browser may refuse it.
+    const copied = await navigator.clipboard?.writeText(link).then(() => true, () => false);
+    update({ shared: { walk, link, copied } });
+    if (copied) focusStage();
+    else queueMicrotask(() => $("link").select());
+  } catch (failure) {
+    fail(failure);
+  }
+}
+
+// What Start begins from
+
+/** A picture, a size and a seed belong to a new walk. If one was playing, the new one takes its place. */
+function changeSetup(changes) {
+  const wasPlaying = world.playing;
+  switchTo(world, null, { keepSlot: true });
+  update(changes);
+  if (wasPlaying) start();
+}
+
+function chooseImage(image) {
+  if (image !== state.image) previousImage = state.image;
+  changeSetup({ image, dismissed: [] });
+}
+
+async function takeImage(file) {
+  if (!state.model.takes_image) throw unusableImage("this model does not start from one");
+  const image = await readImage(file, true);
+  const others = state.images.filter(({ key }) => key !== image.key);
+  const kept = others.filter(({ own }) => own).slice(1 - OWN_IMAGES);
+  const images = [...others.filter(({ own }) => !own), ...kept, image];
+  for (const old of state.images) if (!images.includes(old)) URL.revokeObjectURL(old.picture?.src);
+  update({ images });
+  chooseImage(image);
+}
+
+function withdrawImage() {
+  const images = state.images.filter((image) => image !== state.image || !image.own);
+  update({ images, image: images.includes(previousImage) ? previousImage : (images[0] ?? null) });
+}
+
+// Loading
+
+async function load() {
+  const model = await server.model();
+  const files = await Promise.all(model.start_images.map((path) => server.startImage(path)));
+  const images = await Promise.all(files.map((file) => readImage(file, false)));
+  update({ locked: false, error: null });
+  if (state.model) return;
+  world.prompt = model.default_prompt ?? "";
+  controls.mouse = model.input === "camera";
+  update({ model, images, image: images[0] ?? null, phrases: phrasesOf(model) });
+
+  const { shown, earlier } = await recall();
+  update({ earlier });
+  if (shown) await bringBack(server, world, shown, "Your last walk is still here");
+  update({ ready: true });
+  rememberWalks(world);
+  focusBeginning();
 }
 
 function connect() {
-  loadModel().catch((failure) => {
-    showError(failure);
+  load().catch((failure) => {
+    fail(failure);
     if (failure.code === "unreachable") setTimeout(connect, RETRY_MS);
   });
+}
+
+// What each field and button does
+
+/** Calls `act` with the place of the child of `id` that was clicked. */
+function onChildClick(id, act) {
+  $(id).onclick = ({ target }) => {
+    const index = [...$(id).children].findIndex((child) => child.contains(target));
+    if (index >= 0) act(index);
+  };
 }
 
 $("unlock").onsubmit = (event) => {
@@ -194,50 +213,75 @@ $("unlock").onsubmit = (event) => {
   sessionStorage.setItem(STORED_KEY, server.key);
   connect();
 };
-
 $("setup").onsubmit = (event) => {
   event.preventDefault();
-  if ($("start").disabled) return;
-  if (!stream) return start();
-  showError(null);
-  focusStage();
-  stream.changePrompt($("prompt").value);
+  if (!state.ready) return;
+  if (event.submitter === $("start") && !world.playing) start();
+  else applyPrompt();
 };
-
+$("prompt").oninput = ({ target }) => update({ draft: target.value });
 $("prompt").onkeydown = (event) => {
   if (event.key === "Escape") focusStage();
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   $("setup").requestSubmit();
 };
+for (const name of ["size", "seed"]) $(name).oninput = ({ target }) => changeSetup({ [name]: target.value });
 
 $("stop").onclick = () => {
-  stream.stop();
-  $(walk ? "continue" : "start").focus({ preventScroll: true });
+  world.stop();
+  focusBeginning();
 };
-$("continue").onclick = () => goBack(0);
-$("back").onclick = () => goBack(BACK_S);
-$("save").onclick = () => download(walk.recording.toBlob(), "worldreel.mp4");
-$("save-walk").onclick = () =>
-  server.walkFile(walk.start.session_id).then((file) => download(file, "worldreel.walk"), showError);
+$("continue").onclick = () => $("setup").requestSubmit();
+$("back").onclick = () => {
+  world.rewind(BACK_S);
+  beginPlay();
+};
+$("save").onclick = () => download(world.videoFile(), "worldreel.mp4");
+$("save-walk").onclick = saveWalk;
+$("share").onclick = share;
+$("link").onkeydown = (event) => {
+  if (event.key === "Enter") event.preventDefault(); // which would submit the prompt
+};
+$("dismiss").onclick = () => update({ error: null, dismissed: notesOf(state, world) });
+onChildClick("choices", (index) => chooseImage(state.images[index]));
+onChildClick("walks", (index) => bringBack(server, world, state.earlier[index], "Stopped"));
 
-$("speed").oninput = ({ target }) => {
-  controls.speed = target.valueAsNumber;
-  write($("speed-shown"), `${target.value}×`);
-};
+const takeFile = (file) => state.ready && (/\.walk$/i.test(file.name) ? openWalk(file) : takeImage(file).catch(fail));
+onPick("pick", "image-file", takeFile);
+onPick("open", "walk-file", openWalk);
+onDropOrPaste(takeFile);
+
+$("speed").oninput = ({ target }) => update({ speed: (controls.speed = target.valueAsNumber) });
 $("speed").onpointerup = focusStage;
+world.reproject = new URLSearchParams(location.search).get("reproject") !== "0";
+$("reproject").onchange = ({ target }) => {
+  world.reproject = target.checked;
+  history.replaceState(null, "", target.checked ? location.pathname : "?reproject=0");
+  update();
+};
+$("full-screen").hidden = !document.fullscreenEnabled;
+$("full-screen").onclick = () => {
+  if (document.fullscreenElement) document.exitFullscreen();
+  else $("stage").requestFullscreen();
+  focusStage();
+};
 controls.addStick($("move"), "right", "forward");
 controls.addStick($("look"), "yaw", "pitch");
+addEventKeys(controls);
 
-const takeImage = (file) => images.take(file).catch(showError);
-onPick("pick", "image-file", takeImage);
-onPick("open", "walk-file", openWalk);
-onDropOrPaste((file) => model && (/\.walk$/i.test(file.name) ? openWalk : takeImage)(file));
+// A phone discards a hidden tab without another word.
+document.addEventListener("visibilitychange", () => rememberWalks(world));
+for (const type of ["pagehide", "pageshow"]) {
+  addEventListener(type, () => {
+    update({ closing: type === "pagehide" });
+    rememberWalks(world);
+  });
+}
 
-document.addEventListener("visibilitychange", rememberWalk); // a phone discards a hidden tab without another word
-addEventListener("pagehide", () => {
-  stream?.stop();
-  rememberWalk();
+onUpdate(() => {
+  controls.enabled = world.playing;
+  show(state, world);
 });
-
+update();
 connect();

@@ -3,6 +3,8 @@
 // Keys cannot change video that already exists, so each chunk should be made at the last moment. The server knows
 // how long it needs. What the line and this browser need, the margin, is measured here.
 
+export const FRAMES_PER_LATENT = 4;
+
 const REMEMBERED_PINGS = 40;
 const REMEMBERED_CHUNKS = 5;
 const COVERED_PINGS = 0.95;

@@ -9,21 +9,21 @@ const size = (frames) => frames.reduce((sum, { fragment }) => sum + fragment.len
 
 export class Recording {
   trimmed = false; // its beginning has been dropped
-  #shelf;
+  shelf; // may be null
   #maxBytes;
   #bytes = 0;
   #header = null;
   #frames = []; // from a key frame on
 
   constructor(shelf = null, maxBytes = MAX_BYTES) {
-    this.#shelf = shelf;
+    this.shelf = shelf;
     this.#maxBytes = maxBytes;
   }
 
   static async from(shelf) {
     const recording = new Recording();
     for (const payload of await shelf.read()) recording.add(payload);
-    recording.#shelf = shelf;
+    recording.shelf = shelf;
     return recording;
   }
 
@@ -33,11 +33,11 @@ export class Recording {
 
   add(payload) {
     const { header, frames } = readFrames(payload);
-    if (header && !this.#header) this.#shelf?.put(HEADER, header);
+    if (header && !this.#header) this.shelf?.put(HEADER, header);
     this.#header ??= header; // every connection sends the same one
     if (!frames.length) return;
     this.#cut(frames[0].index);
-    this.#shelf?.put(frames[0].index, payload);
+    this.shelf?.put(frames[0].index, payload);
     for (const frame of frames) {
       if (!this.#frames.length && !frame.key) continue;
       this.#frames.push(frame);
@@ -55,7 +55,7 @@ export class Recording {
     const kept = this.#frames.findLastIndex((frame) => frame.index < index) + 1;
     if (kept === this.#frames.length) return;
     this.#bytes -= size(this.#frames.splice(kept));
-    this.#shelf?.remove(index, Infinity);
+    this.shelf?.remove(index, Infinity);
   }
 
   #trim() {
@@ -63,7 +63,7 @@ export class Recording {
       const nextKey = this.#frames.findIndex(({ key }, at) => key && at > 0);
       if (nextKey < 0) return;
       // The payload with the new first frame may begin before it, so the shelf keeps one group more.
-      this.#shelf?.remove(0, this.#frames[0].index);
+      this.shelf?.remove(0, this.#frames[0].index);
       this.#bytes -= size(this.#frames.splice(0, nextKey));
       this.trimmed = true;
     }

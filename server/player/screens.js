@@ -1,7 +1,8 @@
-// Two ways to bring H.264 frames to a canvas. WebCodecs needs the shorter buffer, but only secure pages have it.
+// Two ways to play H.264 frames. WebCodecs needs the shorter buffer, but only secure pages have it.
 //
 // Each has `add(frames)`, `close()`, and `show(seconds, rate)`, which is called for every refresh of the display with
 // the time since the last, and returns the playhead. `leadS` is how long before it is due a frame should be here.
+// `onFrame(picture, index)` gets each frame when it is due, and must draw or copy it at once.
 
 import { Failure } from "./errors.js";
 import { decoderSetup } from "./mp4.js";
@@ -23,15 +24,15 @@ export async function screenClass() {
 /** Decodes each frame as it comes, and keeps the clock itself, which runs up to the very end of the last frame. */
 class DecoderScreen {
   leadS = 0.02;
-  #context;
+  #onFrame;
   #fps;
   #decoder;
   #decoded = [];
   #positionS = null;
   #endS = 0;
 
-  constructor(context, { codec, fps }, header, onFailure) {
-    this.#context = context;
+  constructor({ codec, fps }, header, onFrame, onFailure) {
+    this.#onFrame = onFrame;
     this.#fps = fps;
     this.#decoder = new VideoDecoder({
       output: (frame) => this.#decoded.push(frame),
@@ -53,7 +54,7 @@ class DecoderScreen {
     this.#positionS = Math.min(this.#endS, this.#positionS + seconds * rate);
     const latest = this.#decoded.findLastIndex((frame) => frame.timestamp <= 1e6 * this.#positionS);
     const due = this.#decoded.splice(0, latest + 1);
-    if (due.length) this.#context.drawImage(due.at(-1), 0, 0);
+    if (due.length) this.#onFrame(due.at(-1), Math.round((due.at(-1).timestamp * this.#fps) / 1e6));
     for (const frame of due) frame.close();
     return this.#positionS;
   }
@@ -67,7 +68,6 @@ class DecoderScreen {
 /** Lets a <video> that is not on the page decode and keep the clock, and forgets what has been shown. */
 class SourceScreen {
   leadS = 0.06;
-  #context;
   #video = Object.assign(document.createElement("video"), {
     muted: true,
     playsInline: true,
@@ -78,8 +78,9 @@ class SourceScreen {
   #firstS = null;
   #endS = 0;
   #fps;
+  #frameRequest;
 
-  constructor(context, { codec, fps }, header, onFailure) {
+  constructor({ codec, fps }, header, onFrame, onFailure) {
     const source = new Source();
     const video = this.#video;
     const opened = () => {
@@ -89,10 +90,15 @@ class SourceScreen {
       this.#buffer.onupdateend = () => this.#feed();
       this.#feed();
     };
+    // The video's clock may be a frame ahead of its picture, and only this callback tells which frame that is.
+    const presented = (_, { mediaTime }) => {
+      this.#frameRequest = video.requestVideoFrameCallback(presented);
+      onFrame(video, Math.round((this.#firstS + mediaTime) * fps));
+    };
+    this.#frameRequest = video.requestVideoFrameCallback(presented);
     source.addEventListener("sourceopen", opened, { once: true });
     video.onerror = () => onFailure(broken(video.error));
     video.src = URL.createObjectURL(source);
-    this.#context = context;
     this.#fps = fps;
     this.#waiting = [header];
   }
@@ -111,12 +117,12 @@ class SourceScreen {
     if (positionS === this.#endS)
       video.pause(); // or Chromium's clock would run on, and skip the frames that come
     else if (video.paused) video.play().catch(() => {}); // the next call tries again
-    this.#context.drawImage(video, 0, 0);
     return positionS;
   }
 
   close() {
     if (this.#buffer) this.#buffer.onupdateend = null;
+    this.#video.cancelVideoFrameCallback(this.#frameRequest);
     this.#video.onerror = null;
     this.#video.removeAttribute("src");
     this.#video.load();

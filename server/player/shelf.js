@@ -22,13 +22,29 @@ function withStore(action) {
 withStore((store) => store.delete(IDBKeyRange.upperBound([Date.now() - KEPT_MS])));
 
 export class Shelf {
-  /** `id` is the time at which it was begun. */
-  constructor(id = Date.now()) {
+  /** `id` is the time at which it was begun, with a fraction that tells apart those of one millisecond. */
+  constructor(id = Date.now() + Math.random()) {
     this.id = id;
   }
 
   async read() {
     return (await withStore((store) => store.getAll(this.#range(-Infinity, Infinity)))) ?? [];
+  }
+
+  /** Returns a new shelf with the same pieces. */
+  async copy() {
+    const copy = new Shelf();
+    await withStore((store) => {
+      const request = store.openCursor(this.#range(-Infinity, Infinity));
+      request.addEventListener("success", () => {
+        const cursor = request.result;
+        if (!cursor) return;
+        store.put(cursor.value, [copy.id, cursor.key[1]]);
+        cursor.continue();
+      });
+      return request;
+    });
+    return copy;
   }
 
   put(place, bytes) {

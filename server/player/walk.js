@@ -1,50 +1,23 @@
-// The walk that this tab is on: where a new stream can take it up, and its video. It is still here after a reload.
+// A walk as the viewer has it: where a new stream can take it up, and its video.
 
+import { FRAMES_PER_LATENT } from "./pacing.js";
 import { Recording } from "./recording.js";
-import { Shelf } from "./shelf.js";
-
-const STORED = "worldreel.walk.v1";
-const FRAMES_PER_LATENT = 4;
 
 export class Walk {
   start; // the video.start of its latest stream
   frame = 0; // the viewer's place in it
-  recording;
-  #shelf;
+  prompt = ""; // the one to go on with
+  caption = ""; // the one that the picture was made with, which may include events
+  expired = false; // the server no longer has it
+  picture = null; // the address of a still, for a page that keeps one
+  setup = {}; // what a page began it from
+  recording = new Recording();
 
-  constructor(shelf = new Shelf()) {
-    this.#shelf = shelf;
-    this.recording = new Recording(shelf);
-  }
-
-  /** Returns the walk that `remember` was last called on, with what was given to it, or else null. */
-  static async recall() {
-    const stored = JSON.parse(sessionStorage.getItem(STORED));
-    if (!stored) return null;
-    const { shelf, start, frame, ...rest } = stored;
-    const walk = Object.assign(new Walk(new Shelf(shelf)), { start, frame });
-    walk.recording = await Recording.from(walk.#shelf);
-    return { walk, ...rest };
-  }
-
-  remember(rest) {
-    sessionStorage.setItem(
-      STORED,
-      JSON.stringify({ shelf: this.#shelf.id, start: this.start, frame: this.frame, ...rest }),
-    );
-  }
-
-  forget() {
-    this.#shelf.remove();
-  }
-
-  /** Goes back by at least `seconds`, to where a chunk begins, and returns the fields that start a stream there. */
-  goBack(seconds) {
-    const { session_id, fps, preset } = this.start;
-    const chunkFrames = FRAMES_PER_LATENT * preset.chunk_frames;
+  /** Where a stream can take it up, at or before `frame`: the `at` of session.start, and the frame that this means. */
+  chunkBefore(frame) {
+    const chunkFrames = FRAMES_PER_LATENT * this.start.preset.chunk_frames;
     const short = FRAMES_PER_LATENT - 1; // chunk 0 begins with the image, which is one frame
-    const at = Math.max(1, Math.floor((this.frame - seconds * fps + short) / chunkFrames));
-    this.frame = at * chunkFrames - short;
-    return { walk: session_id, at };
+    const at = Math.max(1, Math.floor((frame + short) / chunkFrames));
+    return { at, frame: at * chunkFrames - short };
   }
 }

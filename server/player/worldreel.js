@@ -4,3 +4,5 @@ export { Server } from "./api.js";
 export { Controls } from "./controls.js";
 export { explain } from "./errors.js";
 export { Stream } from "./stream.js";
+export { Watcher } from "./watcher.js";
+export { World } from "./world.js";

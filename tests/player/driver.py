@@ -1,15 +1,25 @@
 """The player's page as a test uses it."""
 
 import json
+import os
+import re
+from pathlib import Path
 
 import av
 import numpy as np
+import pytest
 from playwright.sync_api import expect
 
 from tests.harness import wait_for
 
 KEY = "open-sesame"
+ROOT = Path(__file__).parents[2]
 expect.set_options(timeout=60_000)
+
+
+def need(program, name):
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test of the player needs {name} on PATH")
 
 
 class Player:
@@ -18,6 +28,7 @@ class Player:
     def __init__(self, page):
         self.page, self.sent, self.uploaded, self.received, self.addresses, self.faults = page, [], [], [], [], []
         self.status, self.error, self.notes = page.get_by_role("status"), page.locator("#error"), page.locator("#notes")
+        self.prompt, self.caption = page.get_by_label("Prompt", exact=True), page.locator("#caption")
         page.on("websocket", self.listen)
         page.on("request", lambda request: self.addresses.append(request.url))
         page.on("pageerror", lambda error: self.faults.append(error))
@@ -45,8 +56,26 @@ class Player:
         cameras = [event["multi_modal_data"]["camera"] for event in events if "multi_modal_data" in event]
         return [{name: amount for name, amount in camera["data"].items() if amount} for camera in cameras]
 
+    def prompts(self):
+        events = [message["interaction"]["event"] for message in self.said("session.interaction")]
+        return [event["prompt"] for event in events if "prompt" in event]
+
+    def next_start(self, act):
+        """The video.start that `act` leads to."""
+        count = len(self.got("video.start"))
+        act()
+        return self.until(lambda: self.got("video.start")[count:])[0]
+
+    def enter_prompt(self, text):
+        self.prompt.fill(text)
+        self.prompt.press("Enter")
+
     def until(self, condition):
-        return wait_for(lambda: self.page.wait_for_timeout(1) or condition(), 60)  # the call lets events through
+        try:
+            return wait_for(lambda: self.page.wait_for_timeout(1) or condition(), 60)  # the call lets events through
+        except AssertionError as error:
+            error.add_note(f"The page says {self.status.all_inner_texts()}, and was told {self.got('error')}")
+            raise
 
     def picture(self):
         return self.page.locator("canvas").evaluate("canvas => canvas.toDataURL()")
@@ -85,6 +114,21 @@ class Player:
         with self.page.expect_download() as download:
             self.press(button)
         return download.value.path()
+
+
+def example_page(address, key=KEY):
+    return _pointed_at((ROOT / "examples/embedded_player.html").read_text(), address, key)
+
+
+def snippet_page(address, key=KEY):
+    """The smallest page with the code from the docs."""
+    snippet = re.search(r"```js\n(.*?)```", (ROOT / "docs/player.md").read_text(), re.DOTALL)[1]
+    return _pointed_at(f'<canvas></canvas><script type="module">{snippet}</script>', address, key)
+
+
+def _pointed_at(page, address, key):
+    page = page.replace("http://127.0.0.1:8000", address)
+    return page.replace("new Server()", f"new Server({{key: '{key}'}})") if key else page
 
 
 def decoded(path):

@@ -13,8 +13,19 @@ RECORD_STATUS = """status => {
     window.statuses = [];
     new MutationObserver(() => statuses.push(status.textContent)).observe(status, {childList: true});
 }"""
+HIDE = """() => {
+    const [request, waiting] = [requestAnimationFrame, []];
+    window.requestAnimationFrame = (callback) => waiting.push(callback);
+    window.showAgain = () => waiting.forEach((window.requestAnimationFrame = request));
+}"""
+SHOW_CHUNK = """async ([start, chunk]) => {
+    const ledger = new (await import("./player/ledger.js")).Ledger();
+    ledger.begin(start);
+    ledger.addChunk(chunk);
+}"""
 
 
+@pytest.mark.long
 def test_a_large_photo_on_a_slow_uplink_starts_with_progress_and_a_word_on_repainting(player, proxy):
     photo = io.BytesIO()
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (1200, 1200, 3), np.uint8)).save(photo, "PNG")
@@ -88,6 +99,7 @@ def test_stop_while_reconnecting_then_start_does_not_queue_behind_itself(player,
     assert not second["resumed"] and second["session_id"] != first["session_id"]
 
 
+@pytest.mark.long
 def test_the_margin_covers_a_long_line_and_the_latency_agrees_with_the_metrics(player, proxy, server):
     def counted():
         return np.array([server.metric(f"key_to_frame_seconds_{part}", until="displayed") for part in ("sum", "count")])
@@ -117,3 +129,26 @@ def test_the_margin_covers_a_long_line_and_the_latency_agrees_with_the_metrics(p
         player.press("Start")
         expect(player.status).to_contain_text("in the queue")
         assert not any(letter.isdigit() for letter in page.locator("#ledger").inner_text())  # none of the last walk's
+
+
+def test_the_ledger_counts_neither_a_hidden_tab_nor_the_cache_write_twice(player):
+    page = player.page
+    player.start()
+    # A browser without a window never hides a tab, so this does what hiding does: the page is not drawn.
+    page.evaluate(HIDE)
+    page.keyboard.down("w")
+    player.until(lambda: player.motions())
+    page.wait_for_timeout(1500)
+    page.evaluate("showAgain()")
+    player.play_on(0.5)
+    expect(page.locator("#events")).to_have_text("")
+    page.keyboard.up("w")
+    expect(page.locator("#events")).to_have_text("mean of 1")
+    player.press("Stop")
+
+    start, chunk = player.got("video.start")[0], player.chunks()[-1]
+    chunk["ledger"] |= {"queue_ms": 50, "cache_write_ms": 40}
+    for idle_s, queue in ((0, "10 ms"), (0.03, "40 ms"), (0.2, "50 ms")):
+        chunk["pacing"]["wait_seconds"] = idle_s
+        page.evaluate(SHOW_CHUNK, [start, chunk])
+        assert page.locator("#stages [data-stage=queue_ms] dd").inner_text() == queue

@@ -9,8 +9,9 @@ from tests.player.driver import decoded
 from worldreel.server.video.live import make_encoder
 
 
-def test_walk_drop_the_connection_resume_and_save(player, proxy, server):
-    page = player.page
+@pytest.mark.slow
+def test_walk_drop_the_connection_resume_and_save(plain_player, proxy, server):
+    player, page = plain_player, plain_player.page
     player.start()  # with the model's own image, prompt and size
     picture = player.picture()
     page.keyboard.down("w")
@@ -27,6 +28,7 @@ def test_walk_drop_the_connection_resume_and_save(player, proxy, server):
     first, resumed = player.got("video.start")
     assert resumed["resumed"] and resumed["session_id"] == first["session_id"]
     assert first["preset"]["chunk_frames"] == 1  # as the demo declares
+    assert (first["width"], first["height"], first["upscale"]) == (384, 256, 4)
     player.play_on()
 
     player.press("Stop")
