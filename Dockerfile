@@ -10,8 +10,8 @@ RUN apt-get update \
 # A layer of its own: several GB that seldom change.
 RUN pip install --no-cache-dir torch==2.13.0
 
-# "[flash]" is FlashAttention-3, which Hopper cards use. EXTRAS="" leaves it out.
-ARG EXTRAS="[flash]"
+# `flash` is FlashAttention-3, which Hopper cards use, and `fleet` is PostgreSQL's driver. EXTRAS="" leaves both out.
+ARG EXTRAS="[flash,fleet]"
 COPY pyproject.toml README.md LICENSE /src/
 COPY engine /src/engine
 COPY server /src/server

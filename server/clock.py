@@ -1,27 +1,25 @@
-"""The server's time, which stands still while the server does, so that a pause of the machine times out no client."""
+"""An event loop whose timeouts run on the engine's clock, so that a pause of the machine times out no client."""
 
 import asyncio
-import time
+import logging
+
+from worldreel.engine.clock import now, paused_s
+
+log = logging.getLogger("worldreel.server")
 
 TICK_S = 0.5
-PAUSE_S = 2.0  # the loop reads the time at every tick, so a longer gap means that it did not run
 
 
 class AwakeLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
-        self._read_at, self._paused_s = time.monotonic(), 0.0
         super().__init__()
-        self._tick()
+        self.call_soon(self._tick, None)
 
     def time(self) -> float:
-        before, self._read_at = self._read_at, time.monotonic()
-        if self._read_at - before > PAUSE_S:
-            self._paused_s += self._read_at - before
-        return self._read_at - self._paused_s
+        return now()
 
-    def _tick(self) -> None:
-        self.call_later(TICK_S, self._tick)
-
-
-def now() -> float:
-    return asyncio.get_running_loop().time()
+    def _tick(self, paused_before_s: float | None) -> None:
+        """Wakes an idle loop, since the clock takes a long gap between two readings for a pause."""
+        if paused_before_s is not None and paused_s() > paused_before_s:
+            log.info("the server was paused for %.0f s, which no timeout counts", paused_s() - paused_before_s)
+        self.call_later(TICK_S, self._tick, paused_s())

@@ -8,21 +8,21 @@ from contextlib import closing, suppress
 
 from worldreel.engine.checkpoints.find import find_model
 from worldreel.engine.errors import InputError
-from worldreel.engine.heap import share_one_heap
+from worldreel.engine.heap import keep_heap_small
 from worldreel.server.app import make_app
 from worldreel.server.clock import AwakeLoop
 from worldreel.server.config import ServerConfig
 from worldreel.server.service import Service
 from worldreel.server.web.gate import is_loopback
-from worldreel.server.web.listener import Doorway, WebServer, listen
+from worldreel.server.web.listener import LimitedListener, WebServer, listen
 from worldreel.server.web.logs import server_log
 
 log = logging.getLogger("worldreel.server")
 
 
 def serve(config: ServerConfig) -> None:
-    share_one_heap()
-    with server_log():
+    keep_heap_small()
+    with server_log(as_json=config.log_format == "json"):
         _serve(config)
 
 
@@ -43,7 +43,7 @@ def _serve(config: ServerConfig) -> None:
             runner.run(run(service, listener))
 
 
-async def run(service: Service, listener: Doorway) -> None:
+async def run(service: Service, listener: LimitedListener) -> None:
     """SIGTERM drains. Ctrl-C, or a second SIGTERM, stops now; either way, unfinished clips run at the next start."""
     terminate, interrupt, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, lambda: (interrupt if terminate.is_set() else terminate).set())
@@ -54,11 +54,13 @@ async def run(service: Service, listener: Doorway) -> None:
         await service.drain()
 
     web = WebServer(make_app(service), service.config, listener)
+    duties = await service.start(listener.getsockname()[1])
     serving = asyncio.create_task(web.serve([listener]))
     endings = [asyncio.create_task(drain()), asyncio.create_task(interrupt.wait())]
-    done, _ = await asyncio.wait([serving, *endings, *service.start()], return_when=asyncio.FIRST_COMPLETED)
+    done, _ = await asyncio.wait([serving, *endings, *duties], return_when=asyncio.FIRST_COMPLETED)
     await service.stop()
     web.should_exit = True
     await serving
+    await service.records.leave()
     for task in done:
         task.result()

@@ -50,12 +50,20 @@ class Server:
         self.url = address[0]
         self.headers = {"Authorization": f"Bearer {options['api_key']}"} if options.get("api_key") else {}
         self.http = httpx.Client(base_url=self.url, headers=self.headers, timeout=120, trust_env=False)
-        if wait:
-            self.wait_ready()
+        try:
+            if wait:
+                self.wait_ready()
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def log(self):
         return self.log_file.read_text()
+
+    def wait_for_log(self, text):
+        """A thread writes the log, so a line can come after the answer that it describes."""
+        wait_for(lambda: text in self.log, what=f"{text!r} in the log")
 
     def ready(self):
         assert self.process.poll() is None, self.log

@@ -1,4 +1,14 @@
-# Gives each replica a DNS name, also while it is not ready, so that its finished clips can still be fetched.
+# What clients, or an Ingress with TLS, connect to.
+apiVersion: v1
+kind: Service
+metadata:
+  name: worldreel
+spec:
+  selector: {app: worldreel}
+  ports:
+    - {name: http, port: 80, targetPort: http}
+---
+# Gives each replica a DNS name, also while it is not ready, so that Prometheus can scrape it.
 apiVersion: v1
 kind: Service
 metadata:
@@ -10,12 +20,12 @@ spec:
   ports:
     - {name: http, port: 8000}
 ---
+# A StatefulSet, so that a pod finds its model, compile cache and ledger again. The autoscaler sets the count.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: worldreel
 spec:
-  replicas: 2  # haproxy.cfg lists eight
   serviceName: worldreel-replicas
   podManagementPolicy: Parallel
   selector:
@@ -37,12 +47,20 @@ spec:
       containers:
         - name: worldreel
           image: worldreel
+          envFrom:
+            - secretRef: {name: worldreel-fleet}  # WORLDREEL_DATABASE, WORLDREEL_STORE and the bucket's credentials
           env:
             # These weights are for non-commercial use only.
             - {name: WORLDREEL_MODEL, value: robbyant/lingbot-world-v2-14b-causal-fast-diffusers}
             - {name: WORLDREEL_DEVICE, value: cuda}
             - {name: WORLDREEL_RANKS, value: "4"}
             - {name: WORLDREEL_DRAIN_TIMEOUT, value: "120"}
+            - {name: WORLDREEL_ADMIT, value: real-time}
+            - {name: WORLDREEL_LOG_FORMAT, value: json}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            - {name: WORLDREEL_ADVERTISE_URL, value: "http://$(POD_IP):8000"}
             - name: WORLDREEL_REPLICA
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}

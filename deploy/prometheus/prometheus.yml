@@ -9,4 +9,4 @@ scrape_configs:
     authorization:
       credentials_file: /run/secrets/worldreel_api_key
     static_configs:
-      - targets: ["worldreel:8000"]
+      - targets: ["worldreel:8000", "worldreel-2:8000"]

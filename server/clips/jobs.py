@@ -1,212 +1,149 @@
-"""A clip's life: accepted, queued, run (again, after a fault or a restart), kept for a while, and removed."""
+"""What clients do with clips, on any replica: submit, find, wait for and delete them."""
 
 import asyncio
 import logging
-import math
 import secrets
-import sqlite3
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from contextlib import suppress
 
-from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.driver.session import Session
-from worldreel.engine.errors import InputError, RankError
-from worldreel.engine.files import PARTIAL_PATTERN
+from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.request import Request
-from worldreel.engine.shapes import parse_size
-from worldreel.server.clips.render import Recording
-from worldreel.server.clips.store import Job, JobStore, storage_error
-from worldreel.server.config import ServerConfig
-from worldreel.server.errors import Refusal, as_refusal
-from worldreel.server.schedule.admission import Admission, Place
+from worldreel.server import context
+from worldreel.server.access.callers import Caller
+from worldreel.server.access.limits import Limits, Newcomer
+from worldreel.server.clips.job import Job
+from worldreel.server.clips.runner import ClipRunner
+from worldreel.server.errors import Refusal, shutting_down
+from worldreel.server.record import sessions
+from worldreel.server.record.database import PATIENCE_S
+from worldreel.server.record.outage import Away, DiskFailure, StorageFailure
+from worldreel.server.record.records import Records
+from worldreel.server.record.schema import State
+from worldreel.server.record.walks import clip_key
 from worldreel.server.schedule.metrics import Metrics
-from worldreel.server.schedule.scheduler import Scheduler
-from worldreel.server.schedule.turns import Seat
-from worldreel.server.walks.store import Walks
-from worldreel.server.web.gate import request_id
+from worldreel.server.schedule.queue import Queue
 
 log = logging.getLogger("worldreel.clips")
-T = TypeVar("T")
 
-MAX_ATTEMPTS = 5  # a clip that kills the ranks, or the server, must not do so for ever
-SHARED_ATTEMPTS = 2  # later ones run one at a time, so that such a clip does not use up its neighbours' attempts
-MAX_KEPT = 10_000
+STORE_S = 60  # for a clip's start, which may be a walk of 400 MiB
+POLL_S = 0.25
+MAX_NAMED_ACTIONS = 16_000  # characters. A job is stored again as it progresses, and its walk has every move anyway
 
 
 class Clips:
-    """Memory has the truth and the database follows it, so that a full disk still leaves every job answerable."""
+    def __init__(self, records: Records, queue: Queue, limits: Limits, runner: ClipRunner, metrics: Metrics) -> None:
+        self._config, self._records, self._database = records.config, records, records.database
+        self._queue, self._limits, self._runner, self._metrics = queue, limits, runner, metrics
 
-    def __init__(
-        self,
-        config: ServerConfig,
-        spec: ModelSpec,
-        admission: Admission,
-        scheduler: Scheduler,
-        metrics: Metrics,
-        walks: Walks,
-    ) -> None:
-        self._config, self._spec, self._admission = config, spec, admission
-        self._scheduler, self._metrics, self._walks = scheduler, metrics, walks
-        self._folder = self._config.home / "clips"
-        self._make_folder()
-        self._store, self._thread = JobStore(self._config.home), ThreadPoolExecutor(1, "jobs")
-        self.jobs = {job.id: job for job in self._store.jobs()}  # oldest first
-        self._running: dict[str, tuple[asyncio.Task, Place]] = {}
-        self._suspects = asyncio.Lock()
-        for file in [*self._folder.glob(PARTIAL_PATTERN), *self._folder.glob("sync_*.mp4")]:
-            file.unlink()  # left by a server that was killed
-
-    def recover(self) -> None:
-        for job in self.jobs.values():
-            if not job.ended:
-                job.status, job.progress = "queued", 0
-                self._launch(job, None, self._admission.enter("clip"))
-
-    def path(self, job: Job) -> Path:
-        return self._folder / f"{job.id}.mp4"
-
-    def position(self, job: Job) -> int | None:
-        return self._admission.position(self._running[job.id][1]) if job.id in self._running else None
-
-    async def submit(self, request: Request, fps: int, keep: bool) -> Job:
-        """Unless `keep`, the job is for one waiting client: it is neither stored nor listed."""
+    async def submit(self, caller: Caller, request: Request, fps: int, listed: bool) -> Job:
+        """Returns when the clip would outlast this replica. Unless `listed`, it is for one client that waits here."""
         assert request.frames is not None
         if request.frames > self._config.max_frames:
             raise InputError(f"{request.frames} frames is over the limit of {self._config.max_frames}", "num_frames")
+        actions = request.options.actions
         job = Job(
-            id=f"{'video' if keep else 'sync'}_{time.time_ns():016x}{secrets.token_hex(8)}{self._config.id_suffix}",
-            model=self._spec.name,
+            id=f"{'video' if listed else 'sync'}_{time.time_ns():016x}{secrets.token_hex(8)}{self._config.id_suffix}",
+            model=self._runner.spec.name,
             prompt=request.prompt.text,
             size=str(request.size),
             num_frames=request.frames,
             fps=fps,
             seed=request.seed,
+            actions=actions if len(actions or "") <= MAX_NAMED_ACTIONS else None,
             created_at=int(time.time()),
             warnings=list(request.warnings),
             **request.report(),
         )
-        self._admission.check_room()
-        place = self._admission.enter("clip")
+        session = await asyncio.to_thread(Session, request, job.id)
+        await self._limits.admit(caller, Newcomer(job.id, "clip", request.frames), await self._queue.check_room())
+        # It is this replica's work until its start is stored, and only then joins the queue.
+        values = {"kind": "clip", "details": vars(job), "request_id": context.request_id.get(), **caller.columns}
+        recorder = self._records.begin(session, waits_for_latents=True, state=State.RUNNING, **values)
+        owner = None if listed else self._records.lease.id  # so that it ends if this replica is lost
         try:
-            if keep:
-                await self._disk(self._store.add, job, request)
-                self.jobs[job.id] = job
-        except BaseException as error:
-            self._admission.leave(place)
-            raise storage_error(error, "clip") if isinstance(error, sqlite3.Error) else error from None
+            await recorder.started(STORE_S)
+            recorder.update(state=State.QUEUED, movable=True, listed=listed, owner=owner)
+            if not await recorder.flush(PATIENCE_S):
+                raise recorder.failure or Away("database")
+            await self._database.sync()
+        finally:
+            self._records.abandon(recorder)
+        self._queue.added()
+        context.session_id.set(job.id)
         log.info("%s accepted: %d frames of %s", job.id, job.num_frames, job.size)
-        self._launch(job, request, place)
         return job
 
-    async def wait(self, job: Job) -> None:
-        """Until it has ended, or was stopped."""
-        if job.id in self._running:
-            await asyncio.wait([self._running[job.id][0]])
+    async def find(self, job_id: str) -> Job | None:
+        """A listed clip."""
+        if job_id.startswith("video_") and (job := await self._runner.find(job_id)) is not None:
+            return job
+        row = await self._database.run(sessions.find, job_id)
+        return Job.of(row) if row is not None and row.listed else None
+
+    async def page(self, user: str | None, after: str | None, limit: int, newest_first: bool) -> list[Job]:
+        rows = await self._database.run(sessions.listed_clips, user, after, limit, newest_first)
+        return [await self._runner.find(row.id) or Job.of(row) for row in rows]
+
+    async def with_content(self, user: str | None, content: bytes) -> Job | None:
+        """The newest listed clip whose MP4 is this."""
+        for row in await self._database.run(sessions.clips_of_size, user, len(content)):
+            with suppress(FileNotFoundError):
+                if await self._records.store.get(clip_key(row.id)) == content:
+                    return Job.of(row)
+        return None
+
+    async def positions(self, jobs: list[Job]) -> dict[str, int]:
+        queued = [job.id for job in jobs if job.status == "queued"]
+        with suppress(StorageFailure):  # a clip that has just been accepted must be reported whatever happens
+            return await self._database.run(sessions.queue_positions, queued) if queued else {}
+        return {}
+
+    async def wait(self, job: Job) -> Job:
+        """Until it has ended, on whichever replica."""
+        while not self._runner.stopped:
+            if (ended := await self._runner.outcome(job.id)) is not None:
+                return ended
+            with suppress(StorageFailure):
+                row = await self._database.run(sessions.find, job.id)
+                if row is None or row.details is None:
+                    break
+                if (found := Job.of(row)).ended:
+                    return found
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_S):
+                    await self._runner.next_start()
+        raise shutting_down()
 
     async def delete(self, job: Job) -> None:
-        stored = self.jobs.pop(job.id, None) is not None
-        if job.id in self._running and not job.ended:
-            self._running[job.id][0].cancel()
-            self._metrics.requests.labels("clip", "cancelled").inc()
-        await self.wait(job)
-        if stored:
-            self._walks.delete(job.id)
-        await self._save(job, self._erase)
-
-    async def expire(self) -> NoReturn:
-        while True:
-            ended = sorted((job for job in self.jobs.values() if job.ended), key=lambda job: job.expires_at or 0)
-            excess = sum(job.bytes for job in ended) - self._config.clip_storage_gb * 1e9
-            for index, job in enumerate(ended):
-                newer = len(ended) - 1 - index
-                if (job.expires_at or 0) > time.time() and newer < MAX_KEPT and (excess <= 0 or not newer):
-                    break
-                excess -= job.bytes
-                await self.delete(job)
-            await asyncio.sleep(min(5, self._config.clip_ttl))
-
-    async def stop(self) -> None:
-        """Unfinished jobs stay stored, and run at the next start."""
-        running = [(self.jobs.get(name), task) for name, (task, _) in self._running.items()]
-        for _, task in running:
-            task.cancel()
-        await asyncio.gather(*(task for _, task in running), return_exceptions=True)
-        for job, _ in running:
-            if job is not None and job.status == "in_progress":
-                job.attempts -= 1  # this one was not its fault
-                await self._save(job, self._store.update)
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._store.close()
-
-    def _make_folder(self) -> None:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-
-    def _erase(self, job: Job) -> None:
-        self.path(job).unlink(missing_ok=True)  # first, since a full disk needs the room
-        self._store.delete(job)
-
-    def _launch(self, job: Job, request: Request | None, place: Place) -> None:
-        def release(_: asyncio.Task) -> None:  # a callback, since a task cancelled before it starts runs no `finally`
-            del self._running[job.id]
-            self._admission.leave(place)
-
-        task = asyncio.create_task(self._run(job, request, place))
-        self._running[job.id] = task, place
-        task.add_done_callback(release)
-
-    async def _run(self, job: Job, request: Request | None, place: Place) -> None:
+        """Stop a listed clip, and remove it with its walk."""
         try:
-            await place.granted.wait()
-            if request is None:
-                request_id.set(job.id)
-                request = await self._stored_request(job)
-            await self._attempt(job, request, place)
-        except Exception as error:
-            refusal = storage_error(error, "clip") if isinstance(error, OSError | sqlite3.Error) else as_refusal(error)
-            job.status, job.error = "failed", refusal.body()
-        else:
-            job.status, job.progress = "completed", 100
-        job.completed_at, job.expires_at = int(time.time()), math.ceil(time.time() + self._config.clip_ttl)
-        self._admission.leave(place)
-        self._metrics.requests.labels("clip", job.status).inc()
-        log.info("%s %s%s", job.id, job.status, f": {job.error['message']}" if job.error else "")
-        await self._save(job, self._store.update)
+            await self._records.end(job.id, 0, listed=False, walk_bytes=None)
+        except DiskFailure:  # removing its files makes room
+            await self._stop(job)
+            return await self._records.erase(job.id)
+        await self._stop(job)
+        with suppress(StorageFailure):  # it has expired, so the next sweep tries again
+            await self._records.erase(job.id)
 
-    async def _stored_request(self, job: Job) -> Request:
-        if not self._spec.answers_to(job.model) or parse_size(job.size).area > self._config.largest.area:
-            raise Refusal(409, "model_changed", f"the server no longer runs {job.model} at {job.size}")
-        return await self._disk(self._store.request, job, self._spec, self._config.largest)
+    async def end(self, row: sessions.Row, why: Refusal) -> None:
+        """Stop an unfinished clip, which then counts as failed."""
+        if row.details is None:  # it is only just being accepted
+            return await self._records.end(row.id, 0)
+        job, keep_s = Job.of(row), self._config.clip_ttl if row.listed else self._config.walk_ttl
+        times = {"completed_at": int(time.time()), "expires_at": int(time.time() + keep_s)}
+        await self._records.end(job.id, keep_s, details=vars(job) | times | {"status": "failed", "error": why.body()})
+        await self._stop(job)
 
-    async def _attempt(self, job: Job, request: Request, place: Place) -> None:
-        """After a fault it goes on from its last chunk."""
-        seat = Seat(place, await asyncio.to_thread(Session, request, job.id))
-        cause = "the server stopped"
-        self._make_folder()  # again, in case someone has tidied it away
-        async with Recording(job, seat, self._scheduler, self._walks, self.path(job)) as recording:
-            while job.attempts < MAX_ATTEMPTS:
-                try:
-                    async with self._suspects if job.attempts >= SHARED_ATTEMPTS else nullcontext():
-                        job.status, job.attempts, seat.fault = "in_progress", job.attempts + 1, None
-                        await self._save(job, self._store.update)
-                        return await recording.run()
-                except RankError as error:
-                    job.status, cause = "queued", str(error)
-                    log.warning("%s lost attempt %d of %d: %s", job.id, job.attempts, MAX_ATTEMPTS, cause)
-                    self._metrics.clip_retries.inc(job.attempts < MAX_ATTEMPTS)
-        raise Refusal(500, "rank_failure", f"gave up after {MAX_ATTEMPTS} attempts; the last ended when {cause}")
+    async def discard(self, job: Job) -> None:
+        """The client of an unlisted clip has it, or has left. Its walk stays for a while."""
+        with suppress(StorageFailure):
+            if not job.ended:
+                await self._records.end(job.id, self._config.walk_ttl)
+                await self._stop(job)
+            await self._records.store.delete(clip_key(job.id))
 
-    async def _save(self, job: Job, change: Callable[[Job], None]) -> None:
-        try:
-            await self._disk(change, job)
-        except (sqlite3.Error, OSError) as error:
-            log.warning("%s could not be saved: %s", job.id, error)
-
-    def _disk(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-        """Once asked for, it happens, even if the caller is cancelled."""
-        return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, function, *args))
+    async def _stop(self, job: Job) -> None:
+        self._metrics.requests.labels("clip", "cancelled").inc(not job.ended)
+        await self._runner.cancel(job.id)
+        self._queue.wake()

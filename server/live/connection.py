@@ -2,23 +2,49 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from worldreel.server import clock
-from worldreel.server.errors import Refusal
+from worldreel.engine import clock
+from worldreel.engine.errors import InputError
+from worldreel.server.errors import Refusal, resumed_elsewhere
+from worldreel.server.tasks import first_of
 from worldreel.server.web.incoming import incoming_of
 
+T = TypeVar("T")
+
 START_S = 10
+WAITED_HEADER = "x-worldreel-waited-ms"  # how long a relayed viewer had been connected to the other replica
 MAX_CONTROL_LENGTH = 128 * 1024
-MESSAGES_PER_S, MESSAGE_BURST, MAX_BACKLOG_S = 250, 1000, 120
+MESSAGES_PER_S, MESSAGE_BURST = 250, 1000
 
 
 class Gone(Exception):
     """The client has disconnected, or has stopped reading."""
+
+
+class RateLimit:
+    """A token bucket for a viewer's messages."""
+
+    def __init__(self) -> None:
+        self._allowance = float(MESSAGE_BURST)
+        self._counted_at = clock.now()
+        self._paused_s = clock.paused_s()
+
+    def count_message(self) -> None:
+        now, paused_s = clock.now(), clock.paused_s()
+        if self._allowance < MESSAGE_BURST:
+            self._allowance = min(self._allowance + (now - self._counted_at) * MESSAGES_PER_S, MESSAGE_BURST)
+        # What a client sent while the server was paused arrives all at once, so a pause may overfill the bucket.
+        self._allowance += (paused_s - self._paused_s) * MESSAGES_PER_S
+        self._counted_at, self._paused_s = now, paused_s
+        self._allowance -= 1
+        if self._allowance < 0:
+            raise Refusal(429, "rate_limited", f"more than {MESSAGES_PER_S} messages a second")
 
 
 class Connection:
@@ -26,19 +52,24 @@ class Connection:
         self._socket, self._timeout_s = socket, timeout_s
         self._sending = asyncio.Lock()
         self._broken = False  # a send failed, perhaps between a chunk's two messages, so nothing may follow
-        self._allowance, self._counted_at = float(MESSAGE_BURST), time.monotonic()
+        self._rate_limit = RateLimit()
+        self._thread = ThreadPoolExecutor(1, "viewer")
         self.incoming = incoming_of(socket)
         self.replaced = asyncio.Event()
+        self._cut_off_by: Refusal | None = None
+        waited_ms = socket.headers.get(WAITED_HEADER, "")[:9]
+        self.opened_at = time.monotonic() - (int(waited_ms) / 1000 if waited_ms.isdecimal() else 0)
+
+    async def accept(self) -> None:
+        await self._socket.accept()
+
+    async def on_own_thread(self, work: Callable[[], T]) -> T:
+        """For encoding, which must not wait behind other requests' work in a shared pool."""
+        return await asyncio.wrap_future(self._thread.submit(work))
 
     async def receive(self) -> str | bytes:
         message = await self._next_message()
-        now = time.monotonic()  # which goes on in a pause of the machine, as the client does
-        earned = min(now - self._counted_at, MAX_BACKLOG_S) * MESSAGES_PER_S
-        # After a silence, all that was sent during it may arrive at once.
-        self._allowance = min(self._allowance + earned, max(self._allowance, earned, MESSAGE_BURST)) - 1
-        self._counted_at = now
-        if self._allowance < 0:
-            raise Refusal(429, "rate_limited", f"more than {MESSAGES_PER_S} messages a second")
+        self._rate_limit.count_message()
         return message
 
     async def receive_start(self, started_at: float | None = None) -> str | bytes:
@@ -51,13 +82,23 @@ class Connection:
         return await self.receive()
 
     async def receive_piece(self) -> str | bytes:
-        """The next part of an upload, whose size limits its number."""
+        """The next part of an upload. The rate limit does not apply, since the upload's size is limited."""
         try:
             async with asyncio.timeout(self._timeout_s):
                 await self.incoming.begun()
         except TimeoutError:
             raise Refusal(408, "client_timeout", "the image came too slowly") from None
         return await self._next_message()
+
+    async def unread(self) -> list[str | bytes]:
+        """The messages that a client which is gone has left behind. It does not wait for more."""
+        messages = []
+        # Receiving after the disconnect raises RuntimeError.
+        with suppress(TimeoutError, Gone, RuntimeError, InputError, Refusal):
+            async with asyncio.timeout(0):
+                while True:
+                    messages.append(await self._next_message())
+        return [message for message in messages if len(message) <= MAX_CONTROL_LENGTH]
 
     async def _next_message(self) -> str | bytes:
         message = await self._socket.receive()
@@ -74,31 +115,31 @@ class Connection:
     async def _send(self, messages: tuple[str | bytes, ...]) -> None:
         try:
             async with asyncio.timeout(self._timeout_s), self._sending:
-                for message in () if self._broken else messages:
-                    await (self._socket.send_text if isinstance(message, str) else self._socket.send_bytes)(message)  # type: ignore[arg-type]
-        except (TimeoutError, WebSocketDisconnect, RuntimeError):  # the last is a send after the close
+                if self._broken:
+                    return
+                for message in messages:
+                    if isinstance(message, str):
+                        await self._socket.send_text(message)
+                    else:
+                        await self._socket.send_bytes(message)
+        except (TimeoutError, WebSocketDisconnect, RuntimeError):  # a send after the close raises RuntimeError
             self._broken = True
 
     async def close(self, code: int = 1000) -> None:
+        self._thread.shutdown(wait=False)
         with suppress(TimeoutError, WebSocketDisconnect, RuntimeError):
             async with asyncio.timeout(1):
                 await self._socket.close(code)
 
     async def run(self, *jobs: Coroutine[Any, Any, None]) -> None:
         """Run until one job ends or another connection takes the stream, and cancel the rest."""
-        tasks = [asyncio.create_task(job) for job in (self._until_replaced(), *jobs)]  # which wins a tie
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        next(task for task in tasks if task in done).result()
+        await first_of(self._until_replaced(), *jobs)
+
+    def cut_off(self, why: Refusal) -> None:
+        """Make `run` raise this."""
+        self._cut_off_by = why
+        self.replaced.set()
 
     async def _until_replaced(self) -> None:
         await self.replaced.wait()
-        raise Refusal(409, "resumed_elsewhere", "another connection has resumed this stream")
-
-
-def close_code(refusal: Refusal) -> int:
-    return {429: 1013, 500: 1011, 503: 1012}.get(refusal.status, 1008)
+        raise self._cut_off_by or resumed_elsewhere()

@@ -7,12 +7,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from worldreel.server import clock
+from worldreel.engine import clock
+from worldreel.engine.driver.scheduler import Estimate
 from worldreel.server.intake.message import Integer, Message, Number
-from worldreel.server.schedule.turns import Estimate
 
-MARGIN_S = 0.05  # for the line and the viewer's decoder, until the viewer says what they need
-# A report that the line has delayed makes the next chunk look less urgent than it is, so the best of the latest counts.
+MARGIN_S = 0.05  # left for the network and the viewer's decoder, until the viewer names its own margin
+# A report that the network has delayed makes the next chunk look less urgent than it is. So of the reports in this
+# much time, the one that gives the earliest deadline counts.
 REPORTS_S = 0.5
 
 
@@ -33,15 +34,17 @@ class Pacer:
         self.fps, self._now = fps, now
         self.options = options if options and options.enabled else None
         self._timed = self.options.mode == "just_in_time" if self.options else by_clock
-        self.active_at = now()
+        self.active_at = self._playhead_moved_at = now()
         self.made_s = self.playhead_s = 0.0
         self.margin_s = MARGIN_S
-        # How long before it is due a chunk must start, for each of its frames to be in time. Whoever plays just in
-        # time would rather have a frame stay a little longer now and then than wait for the slowest chunk every time.
-        self.making = Estimate(2 if self._timed and self.options else 4)
+        # How long before it is due a chunk must start, for each of its frames to be in time. A viewer that plays just
+        # in time gets a tighter bound: a late frame now and then is better than more lag on every key.
+        just_in_time = self.options is not None and self._timed
+        self.making = Estimate(deviations=2 if just_in_time else 4)
         self.encoding = Estimate()
         self._due: float | None = None  # when the viewer runs out of frames. None while it is not playing
         self._hurried = False
+        self._earliest_start = math.inf  # the earliest that `expected_start` has given for the next chunk
         self._reports: deque[tuple[float, float]] = deque(maxlen=32)  # each one's arrival and position
         self._unplayed: list[tuple[float, int]] = []  # each sent message's end and size
 
@@ -52,20 +55,35 @@ class Pacer:
     def start_by(self) -> float | None:
         return None if self._due is None else self._due - self.margin_s - self.encoding.high - self.making.high
 
+    def expected_start(self, next_frames: int) -> float | None:
+        """The deadline for which the ranks should keep time. None if the next chunk may never be asked for.
+
+        While a stream waits for its playhead, each report can move its deadline, and others must not wait for ever.
+        """
+        start_by = self.start_by()
+        if start_by is None or self.options is None or not self._too_far_ahead(self.options, next_frames):
+            return start_by
+        self._earliest_start = min(self._earliest_start, start_by)
+        paused = self._now() - self._playhead_moved_at > REPORTS_S
+        return None if paused else self._earliest_start
+
     def delay(self, next_frames: int, lead_s: float) -> float | None:
         """Seconds until the next chunk should ask for a turn that takes `lead_s` to come. None until more is played."""
         if self.options is not None and self._too_far_ahead(self.options, next_frames):
             return None
         start_by = self.start_by()
-        return start_by - lead_s - self._now() if self._timed and start_by and not self._hurried else 0
+        if start_by is None or self._hurried or not self._timed:
+            return 0
+        return start_by - lead_s - self._now()
 
     def _too_far_ahead(self, options: PacingOptions, next_frames: int) -> bool:
         lead_s = self.made_s - self.playhead_s
         if lead_s <= 2 / self.fps:  # players stall just short of the end, and then nothing else would free them
             return False
         next_s = 0 if self._timed else next_frames / self.fps
-        too_much = self.retained_bytes >= (options.max_output_bytes or math.inf)
-        return too_much or 1000 * (lead_s + next_s) > options.max_lead_ms + 1e-6
+        too_many_bytes = self.retained_bytes >= (options.max_output_bytes or math.inf)
+        too_many_seconds = 1000 * (lead_s + next_s) > options.max_lead_ms + 1e-6
+        return too_many_bytes or too_many_seconds
 
     def made(self, frames: int) -> float | None:
         """Returns by how many seconds these frames beat their deadline, if they had one."""
@@ -73,9 +91,12 @@ class Pacer:
         slack_s = None if self._due is None else self._due - now
         if slack_s is None or slack_s < 0:
             self._reports.clear()  # they are from before the viewer stood still
-        self._due = (now if self._hurried else max(self._due or now, now)) + frames / self.fps
+        shown_from = now if self._due is None or self._hurried else max(self._due, now)
+        self._due = shown_from + frames / self.fps
         self.made_s += frames / self.fps
         self._hurried = False
+        self._earliest_start = math.inf
+        self._playhead_moved_at = now
         return slack_s
 
     def sent(self, end_frame: int, size: int) -> None:
@@ -85,11 +106,13 @@ class Pacer:
     def played(self, position_s: float) -> None:
         now, position_s = self._now(), min(position_s, self.made_s)
         if position_s > self.playhead_s:
-            self.playhead_s, self.active_at = position_s, now
+            self.playhead_s, self.active_at, self._playhead_moved_at = position_s, now, now
             self._unplayed = [(end_s, size) for end_s, size in self._unplayed if end_s > position_s]
         if position_s == self.playhead_s and self._due is not None:
             self._reports.append((now, position_s))
-            self._due = self.made_s + min(at - shown_s for at, shown_s in self._reports if at > now - REPORTS_S)
+            recent = [(at, shown_s) for at, shown_s in self._reports if at > now - REPORTS_S]
+            playback_began = min(at - shown_s for at, shown_s in recent)
+            self._due = playback_began + self.made_s
 
     def hurry(self) -> None:
         """Let the next chunk start now, for a viewer that will drop what it has buffered."""
@@ -98,5 +121,6 @@ class Pacer:
     def excuse(self, always: bool = False) -> None:
         """The viewer or the ranks were away, so a chunk that is overdue by now has no deadline."""
         self.active_at = self._now()
-        if always or (self.start_by() or math.inf) < self.active_at:
+        start_by = self.start_by()
+        if always or (start_by is not None and start_by < self.active_at):
             self._due = None

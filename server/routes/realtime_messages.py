@@ -1,44 +1,52 @@
 """The messages of /v1/realtime/video: first what clients send, then what the server does."""
 
+import base64
 import json
+from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
-from worldreel.engine.driver.session import MadeChunk
+from worldreel.engine.driver.events import ChunkMade
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs import camera, controls
 from worldreel.engine.inputs.action import read_action
 from worldreel.engine.inputs.image import MAX_IMAGE_BYTES
 from worldreel.engine.inputs.keys import held_keys
+from worldreel.engine.inputs.request import Request
 from worldreel.engine.ledger.report import STAGES
 from worldreel.engine.ledger.rows import early_facts
 from worldreel.engine.shapes import video_frames
+from worldreel.server.access.callers import API_KEY, PLAY, WATCH, allow
 from worldreel.server.errors import Refusal
 from worldreel.server.intake.message import Integer, Message, Number
 from worldreel.server.intake.params import ExtraParams, VideoParams
 from worldreel.server.intake.unpack import parse_json
 from worldreel.server.live.drive import Drive
-from worldreel.server.live.outbox import Piece
+from worldreel.server.live.options import StreamOptions
 from worldreel.server.live.pacing import PacingOptions
-from worldreel.server.live.stream import LiveStream, Manner
+from worldreel.server.live.packets import Packet
+from worldreel.server.live.stream import LiveStream
 from worldreel.server.video.live import Payload
+from worldreel.server.watch.feed import Track
+from worldreel.server.watch.watcher import Portion
 from worldreel.server.web.gate import request_id
 from worldreel.server.web.incoming import LongText
 
 NOT_ECHOED = {"image_reference", "input_reference", "reference_url", "actions", "extra_params", "extra_body"}
-NOT_ECHOED |= {"trajectory", "poses", "streaming_pacing", "replaces"}
+NOT_ECHOED |= {"trajectory", "poses", "streaming_pacing", "replaces", "group"}
 MAX_ECHOED_CHARACTERS = 100_000
 EXTENSIONS = [
     *("ledger", "streaming_pacing", "resume", "endless", "keys", "prompt", "jpeg", "raw", "queue"),
-    *("latent_frames", "just_in_time", "drive", "upload", "waiting", "walk", "lockstep", "poses"),
+    *("latent_frames", "just_in_time", "drive", "upload", "waiting", "walk", "lockstep", "poses", "watch"),
 ]
 ROW_FIELDS = ("first_frame", "frames", "kv_length", "steady", "precision", "decoder", "deadline_slack_ms", "decoded_s")
 
 Coordinate = Annotated[Number, Field(ge=-10_000, le=10_000)]
 Amount = Annotated[Number, Field(ge=-4, le=4)]
+Format = Literal["m4s", "jpeg", "raw"]
 Token = Annotated[str, Field(max_length=200)]
 
 
@@ -49,20 +57,31 @@ def parse(message: str | bytes) -> tuple[Any, dict[str, Any]]:
     return fields.pop("type", None), fields
 
 
-def read_first(message: str | bytes) -> "Start | Resume":
-    kind, fields = parse(message)
-    if kind not in ("session.start", "session.resume"):
-        raise InputError("the first message must be session.start or session.resume", "type")
-    return Start.flattened(fields) if kind == "session.start" else Resume.checked(fields)
+def read_first(message: str | bytes) -> "Start | Resume | Watch":
+    match parse(message):
+        case "session.start", fields:
+            return Start.flattened(fields)
+        case "session.resume", fields:
+            return Resume.checked(fields)
+        case "session.watch", fields:
+            watch = Watch.checked(fields)
+            if unknown := watch.unknown():
+                raise InputError("is not supported", unknown[0])
+            return watch
+    raise InputError("the first message must be session.start, session.resume or session.watch", "type")
 
 
+@allow(API_KEY, PLAY)
 class Start(VideoParams):
-    format: Literal["m4s", "jpeg", "raw"] = "m4s"
+    format: Format = "m4s"
     delivery: Literal["chunk", "latent_frame"] = "chunk"
     image_bytes: Integer | None = Field(None, gt=0, le=MAX_IMAGE_BYTES)
     resumable: bool = False
     replaces: Token | None = None
     lockstep: bool = False
+    group: Token | None = None
+    latents: bool = False
+    repeat_last_chunk: bool = False
     streaming_pacing: PacingOptions | None = None
     streaming_buffer_seconds: Number | None = Field(None, gt=0, le=600)
 
@@ -81,7 +100,13 @@ class Start(VideoParams):
                     raise InputError("disagrees with the same field outside it", f"{group}.{name[:100]}")
         return cls.checked(fields)
 
-    def manner(self) -> Manner:
+    def to_request(self, *arguments: Any) -> Request:
+        request = super().to_request(*arguments)
+        if self.repeat_last_chunk and not request.shown_from:
+            raise InputError("goes with a walk that has a chunk", "repeat_last_chunk")
+        return replace(request, shown_from=request.shown_from - self.repeat_last_chunk)
+
+    def stream_options(self) -> StreamOptions:
         pacing = self.streaming_pacing
         if self.streaming_buffer_seconds is not None:
             if pacing is not None:
@@ -89,19 +114,24 @@ class Start(VideoParams):
             pacing = PacingOptions.checked({"max_lead_ms": 1000 * self.streaming_buffer_seconds})
         if self.lockstep and pacing is not None and pacing.enabled:
             raise InputError("cannot be given together with pacing", "lockstep")
+        if self.group is not None and not self.lockstep:
+            raise InputError("goes with lockstep, since only such a stream can wait without its slot", "group")
         names = (self.model_fields_set & Start.model_fields.keys()) - NOT_ECHOED
         echoed = self.model_dump(include=names)
-        return Manner(
+        return StreamOptions(
             fps=self.fps,
             format=self.format,
             by_latent_frame=self.delivery == "latent_frame",
             lockstep=self.lockstep,
+            group=self.group,
+            latents=self.latents,
             pacing=pacing and PacingOptions(**{name: getattr(pacing, name) for name in PacingOptions.model_fields}),
             resumable=self.resumable,
             echoed={name: value for name, value in echoed.items() if len(str(value)) <= MAX_ECHOED_CHARACTERS},
         )
 
 
+@allow(API_KEY, PLAY)
 class Resume(Message):
     resume_token: Token
     keep_token: bool = False
@@ -119,6 +149,18 @@ class Resume(Message):
         if last >= 0 and video_frames(last * chunk_frames) >= made_frames:
             raise InputError("is of a chunk that has not been made", "last_generation_chunk_index")
         return min(video_frames((last + 1) * chunk_frames), made_frames)
+
+
+@allow(API_KEY, PLAY, WATCH)
+class Watch(Message):
+    session_id: Token
+    format: Format = "m4s"
+
+
+class Watchers(Message):
+    """From a replica that relays a stream: how many watch through it."""
+
+    count: Integer = Field(ge=0, le=10**6)
 
 
 class Playback(Message):
@@ -220,31 +262,30 @@ def error_text(refusal: Refusal, fatal: bool, **fields: Any) -> str:
 
 
 def start_text(stream: LiveStream, token: str, **fields: Any) -> str:
-    session, manner, config = stream.session, stream.manner, stream.config
+    session, options, config = stream.session, stream.options, stream.config
     request, preset = session.request, session.request.preset
     resuming = {
         "resume_token": token,
         "resume_window_s": config.resume_window,
         "restart_window_s": config.restart_window,
     }
-    stride = (
-        session.walk.strides.get(stream.outbox.next_index - 1)
-        if stream.outbox.next_index > request.shown_from
-        else None
-    )
+    next_chunk = stream.buffer.next_index
+    last_inputs = session.walk.inputs.get(next_chunk - 1) if next_chunk > request.shown_from else None
     return text(
         "video.start",
         session_id=session.id,
-        format=manner.format,
-        config=manner.echoed,
+        format=options.format,
+        config=options.echoed,
         width=request.size.width,
         height=request.size.height,
-        fps=manner.fps,
+        upscale=request.options.upscale,
+        fps=options.fps,
         num_frames=request.frames,
         seed=request.seed,
-        prompt=(stride or request).prompt.text,
+        prompt=(last_inputs or request).prompt.text,
         prompts=request.report()["prompts"],
         camera=request.camera,
+        lens=stream.spec.shown_lens(request.origin.size, request.origin.intrinsics),
         preset={
             "chunk_frames": preset.chunk_frames,
             "sink": preset.sink,
@@ -252,55 +293,60 @@ def start_text(stream: LiveStream, token: str, **fields: Any) -> str:
             "flow_shift": preset.shift,
             "num_inference_steps": preset.steps,
         },
-        kv_window=preset.window * request.size.tokens,
+        kv_window=preset.reference_tokens + preset.window * request.origin.grid.tokens,
         extensions=EXTENSIONS,
         warnings=request.warnings,
-        first_chunk_index=stream.outbox.next_index,
-        first_frame=stream.outbox.next_frame,
+        first_chunk_index=stream.buffer.next_index,
+        first_frame=stream.buffer.next_frame,
         **fields,
-        **(resuming if manner.resumable else {}),
+        **(resuming if options.resumable else {}),
+        **({"next_step_chunk_index": stream.next_step_chunk} if options.lockstep else {}),
     )
 
 
-def metadata_text(stream: LiveStream, piece: Piece, payload: Payload, transport_index: int) -> str:
+def metadata_text(stream: LiveStream, packet: Packet, payload: Payload, transport_index: int) -> str:
     return text(
         "video.chunk_metadata",
         kind="media",
         transport_chunk_index=transport_index,
-        generation_chunk_index=piece.index,
-        first_frame=piece.first_frame,
-        num_frames=len(piece.frames),
+        generation_chunk_index=packet.index,
+        first_frame=packet.first_frame,
+        num_frames=packet.end_frame - packet.first_frame,
         byte_length=len(payload.data),
-        poses=[pose.tolist() for pose in piece.poses],
-        events=piece.events,
-        ends_chunk=piece.chunk is not None,
+        poses=[part.pose.tolist() for part in packet.parts],
+        events=packet.events,
+        ends_chunk=packet.chunk is not None,
         **({} if payload.lengths is None else {"payload_lengths": payload.lengths}),
-        **(_of_chunk(stream, piece, piece.chunk) if piece.chunk else {}),
-        **(_pacing(stream, piece.chunk, len(payload.data)) if piece.chunk and stream.pacer.options else {}),
+        **(_of_chunk(packet, packet.chunk) if packet.chunk else {}),
+        **(_latents(packet.chunk) if packet.chunk and stream.options.latents else {}),
+        **(_pacing(stream, packet.chunk, len(payload.data)) if packet.chunk and stream.pacer.options else {}),
     )
 
 
-def _of_chunk(stream: LiveStream, piece: Piece, chunk: MadeChunk) -> dict[str, Any]:
-    row, run = chunk.row, stream.scheduler.run
-    assert run is not None
+def _of_chunk(packet: Packet, chunk: ChunkMade) -> dict[str, Any]:
+    row, run = chunk.entry.row, chunk.entry.run
     ledger = {name: getattr(row, name) for name in (*ROW_FIELDS, *STAGES, "events")}
     return {
         "started_event_ids": [event.id for event, _ in chunk.sample.started],
         "active_event_ids": chunk.sample.active,
         "completed_event_ids": list(filter(None, chunk.sample.completed)),  # a step has no id
         "ledger": ledger | early_facts(row, run, chunk.earlier_cache_write_ms),
-        "previous_mfu": (piece.previous_row and piece.previous_row.mfu) or None,
+        "previous_mfu": (packet.previous_entry and packet.previous_entry.row.mfu) or None,
     }
 
 
-def _pacing(stream: LiveStream, chunk: MadeChunk, size: int) -> dict[str, Any]:
+def _latents(chunk: ChunkMade) -> dict[str, Any]:
+    return {"latents": {"shape": chunk.latents.shape, "data": base64.b64encode(chunk.latents.data).decode()}}
+
+
+def _pacing(stream: LiveStream, chunk: ChunkMade, size: int) -> dict[str, Any]:
     pacer = stream.pacer
     moves = [(event, frame) for event, frame in chunk.sample.started if event.move]
     replaced = [
         event for (event, frame), (later, then) in pairwise(moves) if frame == then and event.move != later.move
     ]
     return {
-        "output_chunk_index": chunk.row.chunk,
+        "output_chunk_index": chunk.index,
         "pacing": {
             "lead_seconds": pacer.made_s - pacer.playhead_s,
             "wait_seconds": stream.waited_s,
@@ -308,3 +354,21 @@ def _pacing(stream: LiveStream, chunk: MadeChunk, size: int) -> dict[str, Any]:
         },
         "coalesced_event_ids": [event.id for event in replaced],
     }
+
+
+def watch_start_text(session_id: str, track: Track) -> str:
+    facts = {name: getattr(track, name) for name in ("format", "codec", "width", "height", "fps")}
+    return text("video.start", session_id=session_id, **facts)
+
+
+def watch_metadata_text(portion: Portion, byte_length: int) -> str:
+    lengths = [len(picture.data) for picture in portion.pictures]
+    return text(
+        "video.chunk_metadata",
+        kind="media",
+        first_frame=portion.first_frame,
+        num_frames=len(lengths),
+        frame_numbers=[picture.number for picture in portion.pictures],
+        byte_length=byte_length,
+        **({} if portion.track.format == "m4s" else {"payload_lengths": lengths}),
+    )

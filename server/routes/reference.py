@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request
 from starlette.responses import HTMLResponse
 
+from worldreel.server.access.callers import API_KEY, PLAY, allow
 from worldreel.server.routes.schema import Schema, describe
 
 router = APIRouter(tags=["reference"])
@@ -28,16 +29,20 @@ LIMITS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiv
 
 @cache
 def schema_of(app: FastAPI) -> Schema:
-    return describe(app, needs_key=app.state.service.config.api_key is not None)
+    config = app.state.service.config
+    servers = {"servers": [{"url": config.root_path}]} if config.root_path else {}
+    return describe(app, needs_key=config.api_key is not None) | servers
 
 
 @router.get("/openapi.json")
+@allow(API_KEY, PLAY)
 def openapi_schema(request: Request) -> dict[str, Any]:
     """This schema."""
     return schema_of(request.app)
 
 
 @router.get("/docs", response_class=HTMLResponse)
+@allow(API_KEY, PLAY)
 def reference_page(request: Request) -> HTMLResponse:
     """This schema as a page."""
     return HTMLResponse("\n".join(_page(schema_of(request.app))), headers={"Content-Security-Policy": POLICY})

@@ -9,9 +9,9 @@ from fastapi.openapi.utils import get_openapi
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, TypeAdapter
 
+from worldreel.server.access.callers import ANYONE, allowed
 from worldreel.server.errors import HEADERS, MEANINGS, ErrorReply
 from worldreel.server.intake.forms import JSON, MULTIPART, URLENCODED
-from worldreel.server.web.gate import OPEN_PATHS
 
 Schema = dict[str, Any]
 Responses = dict[int | str, Schema]
@@ -24,6 +24,7 @@ REQUEST_ID = {
     "required": False,
     "schema": {"type": "string", "description": "Labels the request's log lines: up to 64 letters, digits, _ . and -"},
 }
+KEY_OR_TOKEN = "The API key (`--api-key`), or a token whose scope is among the route's `x-allow`."
 SCALARS = ("string", "integer", "number", "boolean")
 
 
@@ -84,18 +85,20 @@ def describe(app: FastAPI, needs_key: bool) -> Schema:
     definitions = components["schemas"]
     definitions |= error.pop("$defs") | {ErrorReply.__name__: error}
     del definitions["HTTPValidationError"], definitions["ValidationError"]  # FastAPI's 422, which we never send
-    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer", "description": "`--api-key`"}}
-    for path, operations in schema["paths"].items():
+    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer", "description": KEY_OR_TOKEN}}
+    roles = {operation_id(route): allowed(route.endpoint) for route in app.state.routes if isinstance(route, APIRoute)}
+    for operations in schema["paths"].values():
         for method, operation in operations.items():
             definitions |= operation.pop("x-definitions", {})
-            _complete(operation, method, locked=needs_key and not OPEN_PATHS.fullmatch(path))
+            operation["x-allow"] = sorted(roles[operation["operationId"]])
+            _complete(operation, method, locked=needs_key and ANYONE not in operation["x-allow"])
     return schema
 
 
 def _complete(operation: Schema, method: str, locked: bool) -> None:
     places = {parameter["in"] for parameter in operation.get("parameters", ())}
     statuses = [500, 503]
-    statuses += [400] * ("query" in places) + [404] * ("path" in places) + [401] * locked
+    statuses += [400] * ("query" in places) + [404] * ("path" in places) + [401, 403] * locked
     statuses += [403] * (method not in ("get", "head")) + [400, 408, 413, 415, 429] * ("requestBody" in operation)
     responses = {str(status): response for status, response in fails(*statuses).items()} | operation["responses"]
     operation["responses"] = {

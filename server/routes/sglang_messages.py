@@ -13,7 +13,7 @@ from PIL import Image
 from pydantic import Field
 
 from worldreel.engine.checkpoints.spec import ModelSpec
-from worldreel.engine.driver.session import MadeChunk
+from worldreel.engine.driver.events import ChunkMade
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.keys import KEYS
 from worldreel.engine.shapes import Size, video_frames
@@ -184,12 +184,13 @@ def error_message(refusal: Refusal) -> bytes:
     return pack("error", content=str(refusal)[:2000].encode(errors="replace").decode())
 
 
-def stage_times(chunk: MadeChunk, waited_s: float, write_s: float) -> dict[str, int]:
+def stage_times(chunk: ChunkMade, waited_s: float, write_s: float) -> dict[str, int]:
     """The ledger's row under the names of `chunk_stats`. A header and its payload are one write here."""
-    row = chunk.row
+    row = chunk.entry.row
+    pixels_ms = row.decode_ms + (row.upscale_ms or 0)
     stages = {
         "request_prepare_ms": row.queue_ms or 0,
-        "scheduler_forward_ms": chunk.earlier_cache_write_ms + row.conditioning_ms + row.denoise_ms + row.decode_ms,
+        "scheduler_forward_ms": chunk.earlier_cache_write_ms + row.conditioning_ms + row.denoise_ms + pixels_ms,
         "raw_payload_build_ms": row.encode_ms or 0,
         "header_write_ms": 0,
         "raw_write_ms": 1000 * write_s,

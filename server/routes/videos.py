@@ -3,29 +3,36 @@
 import asyncio
 import io
 import json
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Literal
+from dataclasses import dataclass, replace
+from typing import IO, Annotated, Literal
 from urllib.parse import quote
 
 import av
 from fastapi import APIRouter, Query, Request
-from starlette.responses import FileResponse, Response
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from worldreel.server.access.callers import API_KEY, PLAY, allow, caller_of
+from worldreel.server.clips.job import Job
 from worldreel.server.clips.jobs import Clips
-from worldreel.server.clips.store import Job
-from worldreel.server.errors import Refusal, shutting_down
+from worldreel.server.errors import Refusal
 from worldreel.server.intake.forms import FILE_LIMITS, read_body
+from worldreel.server.intake.option_fields import WALK_FIELDS
 from worldreel.server.intake.params import VideoParams
+from worldreel.server.record.outage import disk_failures
+from worldreel.server.record.walks import clip_key, scratch_file
 from worldreel.server.routes.schema import fails, sends, takes
+from worldreel.server.routes.stored import stored_response
 from worldreel.server.service import Service, service_of
-from worldreel.server.web.incoming import incoming_of
+from worldreel.server.web.incoming import MAX_BODY_BYTES, incoming_of
 
 router = APIRouter(prefix="/v1/videos", tags=["videos"])
 
-CLIP_BODY = takes(VideoParams, FILE_LIMITS, example={"prompt": "a lake", "actions": "w*3"})
+CLIP_FILES = FILE_LIMITS | dict.fromkeys(WALK_FIELDS, MAX_BODY_BYTES)
+CLIP_BODY = takes(VideoParams, CLIP_FILES, example={"prompt": "a lake", "actions": "w*3"})
 CONTENT = sends("video/mp4", "image/webp", ranges=True)
+FAILURE_STATUS = {"shutting_down": 503, "session_ended": 409, "token_revoked": 401}
 SYNC_HEADERS = {
     "X-Session-Id": "Names the clip in the ledger",
     "X-Model": "The model's id",
@@ -36,6 +43,7 @@ SYNC_HEADERS = {
     "X-Peak-Memory-MB": "The most memory that a rank held",
     "X-Prompt-Frames": "The frame at which each prompt began, as JSON",
     "X-Intrinsics": "fx, fy, cx and cy, as JSON",
+    "X-Provenance": "The model, preset, precision, decoder and version that made it, as JSON",
     "X-Camera": "What a camera file was taken for, as JSON",
     "X-Warnings": "A list of strings, as JSON",
 }
@@ -43,7 +51,7 @@ SYNC_HEADERS = {
 
 @dataclass(kw_only=True)
 class VideoObject(Job):
-    """OpenAI's video object, with what the clip took. `content_url` needs no key, and expires."""
+    """OpenAI's video object, with what the clip took. `content_url` needs no API key or token, and expires."""
 
     object: Literal["video"]
     seconds: str
@@ -69,44 +77,56 @@ class Deletion:
     deleted: bool = True
 
 
-def video_object(job: Job, service: Service) -> VideoObject:
-    url = f"{router.prefix}/{job.id}/content"
-    if service.config.api_key is not None:
-        url = service.tickets.signed(url)
-    return VideoObject(
-        **vars(job),
-        object="video",
-        seconds=f"{job.num_frames / job.fps:.10g}",
-        remixed_from_video_id=None,
-        queue_position=service.clips.position(job),
-        content_url=url if job.status == "completed" else None,
-    )
+async def video_objects(jobs: list[Job], service: Service) -> list[VideoObject]:
+    jobs = [replace(job) for job in jobs]  # a running one may change meanwhile
+    positions = await service.clips.positions(jobs)
+    return [
+        VideoObject(
+            **vars(job),
+            object="video",
+            seconds=f"{job.num_frames / job.fps:.10g}",
+            remixed_from_video_id=None,
+            queue_position=positions.get(job.id),
+            content_url=content_url(job, service) if job.status == "completed" else None,
+        )
+        for job in jobs
+    ]
 
 
-def find(request: Request, video_id: str) -> Job:
-    jobs = service_of(request).clips.jobs
-    if video_id not in jobs:
+async def video_object(job: Job, service: Service) -> VideoObject:
+    return (await video_objects([job], service))[0]
+
+
+def content_url(job: Job, service: Service) -> str:
+    path = f"{router.prefix}/{job.id}/content"
+    return service.config.root_path + (path if service.config.api_key is None else service.tickets.signed(path))
+
+
+async def find(request: Request, video_id: str) -> Job:
+    if (job := await service_of(request).clips.find(video_id)) is None:
         raise Refusal(404, "not_found", "there is no such video; it may have expired", "video_id")
-    return jobs[video_id]
+    return job
 
 
-async def submit(request: Request, keep: bool) -> Job:
+async def submit(request: Request, listed: bool) -> Job:
     service = service_of(request)
-    service.admission.check_room()  # before the upload is read
+    await service.queue.check_room()  # before the upload is read
     with incoming_of(request).arrival():
-        params, files = await read_body(request, VideoParams, FILE_LIMITS)
-        checked = await service.intake.request(params, files, "input_reference", endless=False)
-        return await service.clips.submit(checked, params.fps, keep)
+        params, files = await read_body(request, VideoParams, CLIP_FILES)
+        caller = caller_of(request).acting_for(params.user)
+        checked = await service.intake.request(caller, params, files, "input_reference", endless=False)
+        return await service.clips.submit(caller, checked, params.fps, listed)
 
 
 @router.post("", openapi_extra=CLIP_BODY, responses=fails(404, 507))
+@allow(API_KEY, PLAY)
 async def create_video(request: Request) -> VideoObject:
     """Queue a clip."""
-    return video_object(await submit(request, keep=True), service_of(request))
+    return await video_object(await submit(request, listed=True), service_of(request))
 
 
-class FileOnce(FileResponse):
-    """Removes its file afterwards, even if the client leaves halfway."""
+class ClipOnce(StreamingResponse):
+    """Removes its clip afterwards, even if the client leaves halfway."""
 
     job: Job
     clips: Clips
@@ -115,30 +135,36 @@ class FileOnce(FileResponse):
         try:
             await super().__call__(scope, receive, send)
         finally:
-            await self.clips.delete(self.job)
+            await self.clips.discard(self.job)
 
 
 @router.post(
     "/sync",
     openapi_extra=CLIP_BODY,
     response_class=Response,
-    responses=sends("video/mp4", headers=SYNC_HEADERS) | fails(404),
+    responses=sends("video/mp4", headers=SYNC_HEADERS) | fails(404, 409, 507),
 )
+@allow(API_KEY, PLAY)
 async def create_and_wait(request: Request) -> Response:
     """Make a clip and return it. Nothing is kept, and a disconnect cancels it."""
-    job, clips = await submit(request, keep=False), service_of(request).clips
-    disconnect: asyncio.Future = asyncio.ensure_future(request.receive())
-    waits = [asyncio.create_task(clips.wait(job)), disconnect]
+    job, service = await submit(request, listed=False), service_of(request)
+    ending, disconnect = asyncio.create_task(service.clips.wait(job)), asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([ending, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not ending.done():
+            raise ClientDisconnect
+        job = ending.result()
+        if job.error is not None:
+            raise Refusal(FAILURE_STATUS.get(job.error["code"], 500), job.error["code"], job.error["message"])
+        content = await service.records.store.open(clip_key(job.id))
+    except BaseException:
+        await service.clips.discard(job)
+        raise
     finally:
-        for wait in waits:
-            wait.cancel()
-        if job.status != "completed":
-            await clips.delete(job)
-    if job.status != "completed":
-        raise Refusal(500, job.error["code"], job.error["message"]) if job.error else shutting_down()
+        ending.cancel()
+        disconnect.cancel()
     headers = {
+        "Content-Length": job.bytes,
         "X-Session-Id": job.id,
         "X-Model": quote(job.model, safe="/:"),
         "X-Seed": job.seed,
@@ -148,15 +174,17 @@ async def create_and_wait(request: Request) -> Response:
         "X-Peak-Memory-MB": job.peak_memory_mb,
         "X-Prompt-Frames": json.dumps([prompt["frame"] for prompt in job.prompts]),
         "X-Intrinsics": json.dumps(job.intrinsics),
+        "X-Provenance": json.dumps(job.provenance),
         "X-Camera": json.dumps(job.camera),
         "X-Warnings": json.dumps(job.warnings),
     }
-    response = FileOnce(clips.path(job), 200, {name: str(value) for name, value in headers.items()}, "video/mp4")
-    response.job, response.clips = job, clips
+    response = ClipOnce(content, 200, {name: str(value) for name, value in headers.items()}, "video/mp4")
+    response.job, response.clips = job, service.clips
     return response
 
 
 @router.get("")
+@allow(API_KEY, PLAY)
 async def list_videos(
     request: Request,
     after: str | None = None,
@@ -165,56 +193,57 @@ async def list_videos(
 ) -> VideoPage:
     """A page of the clips that are kept."""
     service = service_of(request)
-    jobs = service.clips.jobs
-    # Ids sort by age, so a page can follow one whose last video has been deleted.
-    names = sorted(jobs, reverse=order == "desc")
-    if after is not None:
-        names = [name for name in names if (name < after if order == "desc" else name > after)]
-    page = names[:limit]
+    jobs = await service.clips.page(caller_of(request).only_user, after, limit + 1, newest_first=order == "desc")
+    page = jobs[:limit]
     return VideoPage(
         object="list",
-        data=[video_object(jobs[name], service) for name in page],
-        first_id=page[0] if page else None,
-        last_id=page[-1] if page else None,
-        has_more=len(names) > limit,
+        data=await video_objects(page, service),
+        first_id=page[0].id if page else None,
+        last_id=page[-1].id if page else None,
+        has_more=len(jobs) > limit,
     )
 
 
 @router.get("/{video_id}")
+@allow(API_KEY, PLAY)
 async def retrieve_video(request: Request, video_id: str, response: Response) -> VideoObject:
     """A clip's state, with status 200 even if it failed."""
     response.headers["openai-poll-after-ms"] = "250"
-    return video_object(find(request, video_id), service_of(request))
+    return await video_object(await find(request, video_id), service_of(request))
 
 
 @router.get("/{video_id}/content", response_class=Response, responses=CONTENT)
 @router.head("/{video_id}/content", response_class=Response, responses=CONTENT)
+@allow(API_KEY, PLAY)
 async def download_content(
     request: Request, video_id: str, variant: Literal["video", "thumbnail"] = "video"
 ) -> Response:
     """The MP4, or its first frame as WebP."""
-    job = find(request, video_id)
-    path = service_of(request).clips.path(job)
+    job, service = await find(request, video_id), service_of(request)
+    store, key = service.records.store, clip_key(job.id)
     if job.status != "completed":
         raise Refusal(404, "not_ready", f"the video is {job.status}, so it has no content")
     try:
-        if variant == "thumbnail":
-            return Response(await asyncio.to_thread(thumbnail, path), media_type="image/webp")
-        return FileResponse(path, media_type="video/mp4", filename=f"{job.id}.mp4", stat_result=path.stat())
+        if variant == "video":
+            return await stored_response(request, store, key, "video/mp4", f"{job.id}.mp4")
+        with scratch_file(service.config.home) as file, disk_failures():
+            await store.download(key, file)
+            return Response(await asyncio.to_thread(thumbnail, file), media_type="image/webp")
     except FileNotFoundError:
         raise Refusal(404, "not_found", "the video's file has been removed from the server") from None
 
 
-def thumbnail(path: Path) -> bytes:
-    with av.open(path) as video:
+def thumbnail(file: IO[bytes]) -> bytes:
+    with av.open(file, "r") as video:
         next(video.decode(video=0)).to_image().save(picture := io.BytesIO(), "WEBP", quality=90)
     return picture.getvalue()
 
 
 @router.delete("/{video_id}")
+@allow(API_KEY, PLAY)
 async def delete_video(request: Request, video_id: str) -> Deletion:
     """Stop a clip, and remove it."""
-    await service_of(request).clips.delete(find(request, video_id))
+    await service_of(request).clips.delete(await find(request, video_id))
     return Deletion(video_id)
 
 
@@ -222,6 +251,7 @@ async def delete_video(request: Request, video_id: str) -> Deletion:
 @router.post("/edits", include_in_schema=False)
 @router.post("/characters", include_in_schema=False)
 @router.get("/characters/{character_id}", include_in_schema=False)
+@allow(API_KEY, PLAY)
 async def refuse_in_words() -> None:
     instead = "make a new clip with the same image and seed, or go on from this one with POST /v1/videos/extensions"
     raise Refusal(404, "not_found", f"this model cannot remix or edit a video, and has no characters; {instead}")

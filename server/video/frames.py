@@ -1,19 +1,20 @@
 """What every encoder takes and gives, and the threads they share."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from worldreel.engine.cores import usable_cores
+
+CORES = usable_cores()
 # Work on the frames of a chunk side by side. One pool for all streams, so that threads do not grow with traffic.
 POOL = ThreadPoolExecutor(min(CORES, 16), thread_name_prefix="encode")
 
 
 class Payload(NamedTuple):
     data: bytes
-    lengths: list[int] | None  # of each frame in `data`; None where the format marks its own frames
+    lengths: list[int] | None  # each frame's bytes in `data`; None where the format marks its own frames
 
 
 class Encoder(Protocol):

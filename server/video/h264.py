@@ -37,7 +37,7 @@ def to_yuv(rgb: np.ndarray, index: int) -> av.VideoFrame:
         format="yuv420p",
         dst_colorspace=Colorspace.ITU709,
         dst_color_range=ColorRange.MPEG,
-        threads=1,  # or every calling thread would start one more for each core
+        threads=1,  # by default, every calling thread would start one more for each core
     )
     frame.pts = index
     return frame

@@ -4,7 +4,9 @@ FFmpeg's muxer keeps each frame until it has seen the next, which would delay a 
 So the encoder's bare packets go into boxes of our own (ISO/IEC 14496-12 and -15).
 """
 
-from struct import pack
+from collections.abc import Iterable
+from itertools import pairwise
+from struct import pack, pack_into, unpack_from
 
 import av
 import numpy as np
@@ -20,15 +22,26 @@ _FRAME_TICKS = 1000  # the time scale is fps * 1000, so every rate is exact
 _ONE = 0x10000  # in 16.16 fixed point
 _IDENTITY = pack(">9I", _ONE, 0, 0, 0, _ONE, 0, 0, 0, 0x40000000)
 _KEY_FRAME, _DEPENDENT_FRAME = 0x02000000, 0x01010000
+# Every fragment that `_fragment` makes has these fields at these offsets.
+_SEQUENCE_AT, _TIME_AT, _SAMPLE_FLAGS_AT = 20, 60, 96
 
 
 class M4sEncoder:
     """Constrained Baseline, one fragment per frame. The first payload starts with the init segment and a key frame."""
 
-    def __init__(self, width: int, height: int, fps: int, first_frame: int = 0) -> None:
+    def __init__(
+        self,
+        width: int,
+        height: int,
+        fps: int,
+        first_frame: int = 0,
+        key_frame_s: int = _KEY_FRAME_SECONDS,
+        crf: int = h264.CRF,
+    ) -> None:
         context = av.CodecContext.create("libx264", "w")
-        h264.configure(context, width, height, fps, preset="ultrafast", tune="zerolatency", profile="baseline")
-        context.gop_size = _KEY_FRAME_SECONDS * fps
+        options = {"preset": "ultrafast", "tune": "zerolatency", "profile": "baseline", "crf": str(crf)}
+        h264.configure(context, width, height, fps, **options)
+        context.gop_size = key_frame_s * fps
         context.thread_type = "SLICE"  # threads that took a frame each would hold frames back
         context.thread_count = min(CORES, 8)
         context.flags |= Flags.global_header  # the parameter sets are then known before the first frame
@@ -53,6 +66,32 @@ class M4sEncoder:
             parts.append(_fragment(self._frames, index, _nal_units(bytes(packet)), packet.is_keyframe))
         self._unsent_init = b""
         return Payload(b"".join(parts), None)
+
+
+def split(payload: bytes) -> tuple[bytes, list[bytes]]:
+    """A payload's init segment, which is empty after the first payload, and the fragment of each frame."""
+    starts, offset = [], 0
+    while offset < len(payload):
+        size, kind = unpack_from(">I4s", payload, offset)
+        if kind == b"moof":
+            starts.append(offset)
+        offset += size
+    return payload[: starts[0]], [payload[start:end] for start, end in pairwise([*starts, offset])]
+
+
+def is_key_frame(fragment: bytes) -> bool:
+    return unpack_from(">I", fragment, _SAMPLE_FLAGS_AT)[0] == _KEY_FRAME
+
+
+def renumbered(fragments: Iterable[bytes], first_frame: int) -> bytes:
+    """The fragments end to end, as the frames from `first_frame` on of a stream that began at 0."""
+    joined = bytearray()
+    for index, fragment in enumerate(fragments, first_frame):
+        start = len(joined)
+        joined += fragment
+        pack_into(">I", joined, start + _SEQUENCE_AT, index + 1)
+        pack_into(">Q", joined, start + _TIME_AT, index * _FRAME_TICKS)
+    return bytes(joined)
 
 
 def _nal_units(annex_b: bytes) -> list[bytes]:

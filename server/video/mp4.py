@@ -15,7 +15,7 @@ class Mp4Writer(FfmpegWriter):
     container_options = (("movflags", "+faststart"),)
 
     def _configure(self, context: av.VideoCodecContext) -> None:
-        repeatable = {"x264-params": "cpu-independent=1"}  # or the bytes can depend on the clips encoded before
+        repeatable = {"x264-params": "cpu-independent=1"}  # without it, the bytes can depend on earlier clips
         h264.configure(context, context.width, context.height, self._fps, preset="veryfast", **repeatable)
         context.thread_type, context.thread_count = "FRAME", min(CORES, 4)
 

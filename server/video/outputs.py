@@ -3,6 +3,7 @@
 import logging
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import av
@@ -17,14 +18,15 @@ from worldreel.server.video.writer import FfmpegWriter, VideoWriter
 
 log = logging.getLogger("worldreel")
 
-MAX_GIF_FPS = 50  # browsers slow a faster one down to 10
+# Browsers show a frame of 10 ms or less for 100 ms. A GIF counts time in steps of 10 ms, and a WebP in steps of 1 ms.
+MAX_GIF_FPS, MAX_WEBP_FPS = 50, 90
 
 
 class WebmWriter(FfmpegWriter):
     """VP9, with the colours of an MP4."""
 
     container_format, codec = "webm", "libvpx-vp9"
-    container_options = (("fflags", "+bitexact"),)  # or each file gets a random id
+    container_options = (("fflags", "+bitexact"),)  # without it, each file gets a random id
 
     def _configure(self, context: av.VideoCodecContext) -> None:
         h264.configure(context, context.width, context.height, self._fps, crf="24", **{"cpu-used": "4"})
@@ -118,12 +120,22 @@ def numbered(path: Path, index: int) -> Path:
     return path.with_stem(f"{path.stem[: mark.start()]}{index:0{digits}}{path.stem[mark.end() :]}")
 
 
+def files_of(path: Path, frames: int) -> Iterator[Path]:
+    """The files that a video of this name and length is saved as."""
+    if WRITERS.get(path.suffix.lower()) is PngWriter:
+        yield from (numbered(path, index) for index in range(frames))
+    else:
+        yield path
+
+
 def writer_for(path: Path, fps: int, field: str = "out") -> type[VideoWriter]:
     writer = WRITERS.get(path.suffix.lower())
     if writer is None or path.is_dir():
         raise InputError(f"must be a file that ends in one of {', '.join(WRITERS)}, not {path}", field)
     if writer is GifWriter and fps > MAX_GIF_FPS:
         raise InputError(f"a GIF plays at most {MAX_GIF_FPS} frames a second", "fps")
+    if writer is WebpWriter and fps > MAX_WEBP_FPS:
+        raise InputError(f"a WebP plays at most {MAX_WEBP_FPS} frames a second", "fps")
     return writer
 
 

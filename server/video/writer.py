@@ -48,7 +48,7 @@ class VideoWriter:
         if not self._closed:
             self._closed = True
             with suppress(av.FFmpegError, OSError), self._unfinished:
-                raise InterruptedError  # which tells `whole_file` not to keep it
+                raise InterruptedError  # this tells `whole_file` not to keep the file
 
     def __enter__(self) -> Self:
         return self

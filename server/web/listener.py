@@ -16,20 +16,20 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from worldreel.engine.errors import InputError
 from worldreel.server.config import ServerConfig
 from worldreel.server.errors import overloaded
-from worldreel.server.web.fragments import PiecewiseWebSocket
 from worldreel.server.web.incoming import MAX_BODY_BYTES
+from worldreel.server.web.websocket import ReportingWebSocket
 
 log = logging.getLogger("worldreel.server")
 
 PING_S = 20
 UNSENT_BYTES = 256 * 1024  # the kernel would queue megabytes, and a slow viewer would see every key that much later
 MAX_CONNECTIONS = 4096
-SPARE_CONNECTIONS = 16  # in a burst, none is known to be idle yet
+SPARE_CONNECTIONS = 16  # over the limit, for a burst of connections that are too new to count as idle
 OWN_FILES = 128  # for the ranks, the databases and the clips being written
 COMPLAIN_EVERY_S = 60
 
 
-class Doorway(socket.socket):
+class LimitedListener(socket.socket):
     """A listening socket that takes only as many connections as there are file descriptors for."""
 
     def __init__(self, fileno: int) -> None:
@@ -37,17 +37,19 @@ class Doorway(socket.socket):
         self.idle: dict[asyncio.Transport, None] = {}  # connections with no request under way, oldest first
         self._accepted: list[socket.socket] = []
         files = _raise_file_limit(2 * MAX_CONNECTIONS + OWN_FILES)
-        self._limit = max(1, min(MAX_CONNECTIONS, (files - OWN_FILES) // 2))  # each may be reading a file
-        self._rest, self._complained_at = False, -math.inf
+        self._limit = max(1, min(MAX_CONNECTIONS, (files - OWN_FILES) // 2))  # each may also have a file open
+        self._yield_to_loop = False
+        self._complained_at = -math.inf
 
     def accept(self) -> tuple[socket.socket, Any]:
-        if self._rest:  # asyncio accepts until it is stopped, and only then closes anything
-            self._rest = False
+        # asyncio calls this until it raises, and only afterwards closes the idle connection that made room.
+        if self._yield_to_loop:
+            self._yield_to_loop = False
             raise BlockingIOError
         connection, address = super().accept()
         self._accepted = [other for other in self._accepted if other.fileno() >= 0]
         if len(self._accepted) >= self._limit:
-            self._rest = True
+            self._yield_to_loop = True
             self._make_room(connection)
         self._accepted.append(connection)
         return connection, address
@@ -68,9 +70,12 @@ class Doorway(socket.socket):
 def _raise_file_limit(wanted: int) -> int:
     """The usual soft limit of 1024 is there for old programs, and any process may raise its own."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft := hard if 0 <= hard < wanted else wanted, hard))
-    return wanted if soft == resource.RLIM_INFINITY else soft
+    if soft == resource.RLIM_INFINITY:
+        return wanted
+    if soft < wanted:
+        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft
 
 
 def _turn_away(connection: socket.socket) -> None:
@@ -82,10 +87,12 @@ def _turn_away(connection: socket.socket) -> None:
         connection.recv(2**16)  # closing on an unread request would reset the connection
 
 
-def listen(config: ServerConfig) -> Doorway:
+def listen(config: ServerConfig) -> LimitedListener:
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        listener = Doorway(socket.create_server((config.host, config.port), family=family, backlog=1024).detach())
+        listener = LimitedListener(
+            socket.create_server((config.host, config.port), family=family, backlog=1024).detach()
+        )
     except OSError as error:
         raise InputError(f"cannot listen on {config.host} port {config.port}: {error.strerror}") from error
     # Connections inherit these. The kernel drops a peer that has vanished or takes no more data.
@@ -93,7 +100,8 @@ def listen(config: ServerConfig) -> Doorway:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(2000 * config.client_timeout, 2e9)))
+        timeout_ms = int(min(2 * config.client_timeout * 1000, 2**31 - 1))  # our own timeout comes first
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
     return listener
 
 
@@ -113,6 +121,8 @@ class ImpatientHttp(H11Protocol):
         super().handle_events()
         if self.cycle is not earlier_request or self not in self.connections:  # a WebSocket is no longer among them
             self._stop_waiting()
+        if self.cycle is not earlier_request:
+            self.cycle.scope["hang_up"] = self.transport.abort  # type: ignore[typeddict-unknown-key]  # ASGI has no way
 
     def on_response_complete(self) -> None:
         self._expect_request()
@@ -135,14 +145,14 @@ class ImpatientHttp(H11Protocol):
 
 
 class WebServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, config: ServerConfig, doorway: Doorway) -> None:
+    def __init__(self, app: ASGIApp, config: ServerConfig, listener: LimitedListener) -> None:
         class Http(ImpatientHttp):
-            patience_s, idle = config.client_timeout, doorway.idle
+            patience_s, idle = config.client_timeout, listener.idle
 
         options = uvicorn.Config(
             app,
             http=Http,
-            ws=PiecewiseWebSocket,
+            ws=ReportingWebSocket,
             lifespan="off",
             log_config=None,
             access_log=False,

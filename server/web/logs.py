@@ -1,72 +1,84 @@
-"""The server's log, which the ranks share. Whatever becomes of its reader, writing to it never waits or fails."""
+"""The server's log. Whatever becomes of its reader, writing to it never waits or fails."""
 
+import json
 import logging
 import os
 import queue
-import stat
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime
 
-request_id: ContextVar[str] = ContextVar("request_id", default="-")
+from worldreel.server.context import request_id, session_id
 
-MAX_UNREAD_BYTES = 4 * 2**20
+MAX_UNREAD_LINES = 30_000
 FLUSH_S = 1
 
 
-@contextmanager
-def server_log() -> Iterator[None]:
-    def label(record: logging.LogRecord) -> bool:
-        record.request_id = request_id.get()
-        return True
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{self.formatTime(record)} {record.levelname} [{request_id.get()}] {super().format(record)}"
 
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "message": super().format(record),
+            "logger": record.name,
+            "request_id": None if request_id.get() == "-" else request_id.get(),
+            "session_id": session_id.get(),
+        }
+        return json.dumps(fields)
+
+
+class BackgroundHandler(logging.Handler):
+    """Writes to standard error from a thread. Unlike `logging`'s QueueListener, it can stop while nobody reads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._lost = 0
+        self._writer = threading.Thread(target=self._write, name="log", daemon=True)
+        self._writer.start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._lines.qsize() >= MAX_UNREAD_LINES:
+            self._lost += 1
+            return
+        if self._lost:
+            notice = f"{self._lost} lines of this log were lost while it was not read"
+            fields = {"name": "worldreel.server", "levelname": "WARNING", "msg": notice}
+            self._lines.put(self.format(logging.makeLogRecord(fields)))
+            self._lost = 0
+        try:
+            self._lines.put(self.format(record))
+        except Exception:
+            self.handleError(record)
+
+    def close(self) -> None:
+        self._lines.put(None)
+        self._writer.join(FLUSH_S)
+        super().close()
+
+    def _write(self) -> None:
+        for line in iter(self._lines.get, None):
+            with suppress(OSError):  # the reader has gone
+                os.write(2, f"{line}\n".encode(errors="backslashreplace"))
+
+
+@contextmanager
+def server_log(as_json: bool = False) -> Iterator[None]:
     # If a standard stream was closed, the next socket or database would take its number, and the log with it.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
     os.close(spare)
-    handler = logging.StreamHandler() if sys.stderr else logging.NullHandler()
-    handler.addFilter(label)
-    logging.basicConfig(format="%(asctime)s %(levelname)s [%(request_id)s] %(message)s", handlers=[handler], force=True)
-    with nullcontext() if stat.S_ISREG(os.fstat(2).st_mode) else relayed_stderr():  # a file has no reader to wait for
-        yield
-
-
-@contextmanager
-def relayed_stderr() -> Iterator[None]:
-    """Make standard error a pipe that is always read, and pass on as much as the real reader takes."""
-    reader, (source, sink) = os.dup(2), os.pipe()
-    os.dup2(sink, 2)
-    os.close(sink)
-    unread: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    taken = given = 0
-
-    def take() -> None:
-        nonlocal taken
-        dropped = 0
-        with open(source, "rb") as pipe:
-            while text := pipe.read1():
-                if taken - given > MAX_UNREAD_BYTES:
-                    dropped += len(text)
-                    continue
-                if dropped:
-                    text, dropped = b"\n%d bytes of this log were lost while it was not read\n" % dropped + text, 0
-                taken += len(text)
-                unread.put(text)
-        unread.put(b"")
-
-    def give() -> None:
-        nonlocal given
-        for text in iter(unread.get, b""):
-            with suppress(OSError):
-                os.write(reader, text)
-            given += len(text)
-
-    threading.Thread(target=take, name="log-take", daemon=True).start()
-    (giving := threading.Thread(target=give, name="log-give", daemon=True)).start()
-    try:
-        yield
-    finally:
-        os.dup2(reader, 2)
-        giving.join(FLUSH_S)
+    with closing(BackgroundHandler()) as handler:
+        handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
+        logging.basicConfig(handlers=[handler], force=True)
+        logging.captureWarnings(True)
+        try:
+            yield
+        finally:
+            logging.root.removeHandler(handler)

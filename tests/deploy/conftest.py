@@ -6,6 +6,8 @@ import sysconfig
 
 import pytest
 
+from tests.deploy.cluster import replicas, router  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def tool():

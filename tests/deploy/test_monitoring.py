@@ -39,7 +39,7 @@ def config(server, tmp_path_factory):
     folder = shutil.copytree(PROMETHEUS, tmp_path_factory.mktemp("prometheus") / "etc")
     (folder / "worldreel_api_key").write_text(KEY)
     file = folder / "prometheus.yml"
-    text = file.read_text().replace("worldreel:8000", server.url.removeprefix("http://"))
+    text = file.read_text().replace('worldreel:8000", "worldreel-2:8000', server.url.removeprefix("http://"))
     file.write_text(re.sub(r"interval: \w+", "interval: 500ms", text.replace("/run/secrets", str(folder))))
     return file
 
@@ -91,6 +91,15 @@ def test_every_dashboard_query_returns_numbers(prometheus):
             assert all(named <= series["metric"].keys() for series in ask(prometheus, target["expr"])), target
 
 
+def test_the_autoscalers_query_finds_the_demand(prometheus, server):
+    (rule,) = yaml.safe_load((ROOT / "deploy/kubernetes/prometheus-adapter.yaml").read_text())["rules"]["custom"]
+    parts = {"GroupBy": "instance", "Series": rule["seriesQuery"].partition("{")[0], "LabelMatchers": 'job="worldreel"'}
+    query = re.sub(r"<<\.(\w+)>>", lambda match: parts[match[1]], rule["metricsQuery"])
+    with server.stream() as viewer:
+        viewer.chunk()
+        wait_for(lambda: float(ask(prometheus, query)[0]["value"][1]) > 0)
+
+
 def test_every_series_that_an_alert_reads_is_scraped(prometheus):
     (group,) = prometheus.get("/api/v1/rules").json()["data"]["groups"]
     assert [(rule["name"], rule["health"]) for rule in group["rules"]] == [(rule["alert"], "ok") for rule in RULES]
@@ -120,7 +129,7 @@ def test_promtool_rejects_a_broken_rule(tool, tmp_path):
 
 def test_the_manual_lists_every_series(server):
     served = set(re.findall(r"# TYPE worldreel_(?!process_)(\w+)", server.http.get("/metrics").text))
-    section = (ROOT / "docs/operations.md").read_text().partition("\n## Metrics")[2].partition("\n#")[0]
+    section = (ROOT / "docs/monitoring.md").read_text().partition("\n## Metrics")[2].partition("\n#")[0]
     assert set(re.findall(r"^\| `worldreel_(\w+)`", section, re.MULTILINE)) == served
 
 

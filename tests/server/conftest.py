@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.harness import GOLDEN, QUICK, Server
+from tests.upscaler import write_upscaler
 
 
 @pytest.fixture(scope="session")
@@ -26,8 +27,14 @@ def file_root(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def locked(tmp_path_factory, file_root):
-    """A key, every kind of access that an operator can allow, and the sink of the golden `keys` rollout."""
+def upscaler_file(tmp_path_factory):
+    return write_upscaler(tmp_path_factory.mktemp("upscaler"))
+
+
+@pytest.fixture(scope="session")
+def locked(tmp_path_factory, file_root, upscaler_file):
+    """A key, every kind of access that an operator can allow, an upscaler, and the golden `keys` rollout's sink."""
     options = {"allow_origins": "http://friend.test", "image_hosts": "127.0.0.1", "file_root": file_root}
+    options |= {"upscaler": upscaler_file}
     with Server(tmp_path_factory.mktemp("locked"), api_key="open-sesame", sink=9, max_queue=1, **options) as server:
         yield server

@@ -1,9 +1,11 @@
 """Who may use the server, what a request may reach, and what a request leaves in logs and headers."""
 
+import asyncio
 import http.client
 import json
 import threading
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -12,7 +14,9 @@ from websockets.exceptions import InvalidStatus
 
 from tests.harness import GOLDEN, IMAGE, wait_for
 from worldreel.server.app import ROUTERS
-from worldreel.server.web import gate
+from worldreel.server.config import ServerConfig
+from worldreel.server.record.database import Database
+from worldreel.server.web.tickets import Tickets
 
 ROUTES = [route for router in ROUTERS for route in router.routes]
 SOCKETS = [route.path for route in ROUTES if not hasattr(route, "methods")]
@@ -105,18 +109,24 @@ def test_a_signed_address_reads_one_clip_and_nothing_else(locked):
     assert query not in locked.log
 
 
-def test_a_signed_address_expires(monkeypatch):
-    tickets = gate.Tickets()
+@pytest.fixture
+def tickets(tmp_path):
+    with closing(Database(None, tmp_path)) as database:
+        yield Tickets(ServerConfig(), database)
+
+
+def test_a_signed_address_expires(tickets, monkeypatch):
     fresh = tickets.signed("/a")
-    monkeypatch.setattr(gate, "SIGNED_S", -1)
+    monkeypatch.setattr("worldreel.server.web.tickets.SIGNED_S", -1)
     assert [tickets.opens("/a", url.partition("=")[2]) for url in (fresh, tickets.signed("/a"))] == [True, False]
 
 
-def test_a_ticket_expires(monkeypatch):
-    tickets = gate.Tickets()
+def test_a_ticket_expires(tickets, monkeypatch):
     fresh = tickets.issue()
-    monkeypatch.setattr(gate, "TICKET_S", -1)
-    assert (tickets.redeem(tickets.issue()), tickets.redeem(fresh)) == (False, True)
+    monkeypatch.setattr("worldreel.server.web.tickets.TICKET_S", -1)
+    with ThreadPoolExecutor(1) as thread:  # a browser test may have left an event loop running on this one
+        redeemed = [thread.submit(asyncio.run, tickets.redeem(ticket)).result() for ticket in (tickets.issue(), fresh)]
+    assert redeemed == [False, True]
 
 
 def test_pages_of_other_origins_are_refused_unless_allowed(plain, locked):
@@ -150,7 +160,7 @@ def test_a_request_id_is_kept_or_made_and_reaches_the_log(plain):
     assert len(set(made)) == 3
     assert plain.http.get("/health", headers={"x-request-id": "a] [b"}).headers["x-request-id"].startswith("req_")
     assert plain.http.delete("/v1/videos/x", headers={"x-request-id": "mine-1"}).headers["x-request-id"] == "mine-1"
-    assert "[mine-1] DELETE" in plain.log
+    plain.wait_for_log("[mine-1] DELETE")
 
 
 def test_a_users_text_stays_text(plain):
@@ -169,7 +179,7 @@ def test_a_users_text_stays_text(plain):
     with plain.stream(prompt=text, num_frames=1) as viewer:
         viewer.chunks()
     assert viewer.start["config"]["prompt"] == text
-    wait_for(lambda: f"{viewer.start['session_id']} completed" in plain.log)
+    plain.wait_for_log(f"{viewer.start['session_id']} completed")
     assert not any(mark in plain.log for mark in ("\nX-Forged", "\x1b[2J", "DROP TABLE"))
 
 

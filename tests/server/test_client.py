@@ -119,6 +119,30 @@ def test_importing_the_client_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+WITHOUT_POSIX = """
+import os, sys
+sys.modules.update(dict.fromkeys(["fcntl", "grp", "pty", "pwd", "resource", "syslog", "termios", "tty"]))
+for name in ["fork", "getuid", "memfd_create", "pread", "sched_getaffinity", "O_NONBLOCK"]:
+    vars(os).pop(name, None)
+
+import worldreel
+
+url, image = sys.argv[1:]
+with worldreel.Client(url) as client:
+    client.clip("a lake", image, size="32x32", frames=5).save("clip.mp4")
+    with client.stream("a lake", image, size="32x32") as stream:
+        frames = stream.step("w").frames
+        stream.save("stream.walk")
+print(frames.shape)
+"""
+
+
+def test_the_client_needs_no_module_that_windows_lacks(plain, tmp_path):
+    command = [sys.executable, "-c", WITHOUT_POSIX, plain.url, GOLDEN / "image.png"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "(9, 32, 32, 3)\n"
+    assert count_frames(tmp_path / "clip.mp4") == 5 and (tmp_path / "stream.walk").stat().st_size
+
+
 def run_example(name, where, folder):
     command = [sys.executable, REPOSITORY / "examples" / name, GOLDEN / "image.png", where, "96x64"]
     subprocess.run(command, cwd=folder, check=True, timeout=200)

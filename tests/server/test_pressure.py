@@ -11,24 +11,45 @@ import subprocess
 import time
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
+from itertools import pairwise
 from urllib.parse import urlencode
 
 import httpx
 import msgpack
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
-from websockets.protocol import State
-from websockets.server import ServerProtocol
 
 from tests.harness import IMAGE, IMAGE_URL, QUICK, WORLDREEL, Server, Viewer, wait_for
-from tests.server.faults.helpers import raw_socket, read_to_end
-from worldreel.server.web.fragments import Fragmenter
+from tests.server.faults.helpers import (
+    NEVER_ENDS,
+    cut,
+    delete,
+    raw_socket,
+    read_to_end,
+    submit,
+    wait_idle,
+    with_startup_code,
+)
+from tests.watching import watcher
 
 CLIP = {"prompt": "a lake 🌊", "size": "32x32", "num_frames": 1, "seed": 1}
 MB, TIMEOUT_S, OPEN_FILES = 10**6, 2, 256
 NATIVE, ADAPTER = "/v1/realtime/video", "/v1/realtime_video/generate"
+# Python collects cycles by their number and not their size, so no image, message or frame may end up in one.
+LIST_GARBAGE_ON_SIGUSR1 = """
+import gc, signal, sys
+
+def list_garbage(*_):
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.collect()
+    held = gc.get_referents(*gc.garbage)
+    held += gc.get_referents(*(value for value in held if not gc.is_tracked(value)))
+    sizes = [value.nbytes if type(value).__name__ == "ndarray" else sys.getsizeof(value) for value in held]
+    print("large garbage:", [size for size in sizes if size > 90_000], file=sys.stderr)
+
+gc.disable()
+signal.signal(signal.SIGUSR1, list_garbage)
+"""
 
 
 def padded_url(size):
@@ -51,7 +72,9 @@ def send_frame(socket, data, opcode=Opcode.TEXT, part=slice(None)):
 def tight(tmp_path_factory):
     """Little memory for requests, and few file descriptors, with no way to get more."""
     prefix = ["sh", "-c", f'ulimit -n {OPEN_FILES} && exec "$@"', "sh"]
-    with Server(tmp_path_factory.mktemp("tight"), prefix=prefix, model=QUICK, request_memory_mb=20) as server:
+    folder = tmp_path_factory.mktemp("tight")
+    prefix += with_startup_code(folder, LIST_GARBAGE_ON_SIGUSR1)
+    with Server(folder / "data", prefix=prefix, model=QUICK, request_memory_mb=20) as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -144,10 +167,35 @@ def test_idle_connections_make_way_and_busy_ones_never_take_the_last_descriptors
             answers.append((reply := busy.recv(1000))[9:12])
         assert OPEN_FILES / 5 < len(answers) < OPEN_FILES and b"overloaded" in reply
     wait_for(lambda: httpx.get(f"{tight.url}/health").is_success)
-    assert tight.log[logged:].count("WARNING") == 1
+    assert wait_for(lambda: tight.log[logged:].count("WARNING")) == 1
 
 
-@pytest.mark.slow
+def test_nothing_large_waits_for_the_garbage_collector(tight):
+    """After these requests, and those of the tests above."""
+    large = CLIP | {"size": "256x128", "reference_url": padded_url(MB)}
+    damaged = {"reference_url": large["reference_url"].replace("iVBO", "AAAA")}
+    for fields in (large, large | {"size": "33x32"}, large | {"unknown": 1}, large | damaged):
+        tight.http.post("/v1/videos/sync", json=fields)
+        tight.http.post("/v1/videos/sync", data=fields, files={"poses": bytes(MB)})
+        with tight.stream(image_reference=None, **fields) as viewer:
+            viewer.receive()
+    with tight.connect(ADAPTER) as socket:
+        socket.send(msgpack.packb({"type": "init", "prompt": "a", "size": "256x128", "first_frame": IMAGE}))
+        socket.recv(90)
+    with tight.stream(size="256x128") as viewer:
+        viewer.chunk()
+        with watcher(tight, viewer.start["session_id"]) as watching:
+            watching.chunk()
+        walk = tight.http.get(f"/v1/sessions/{viewer.start['session_id']}/walk").content
+        cut(viewer)
+    assert "damaged" in tight.http.post("/v1/sessions", content=walk.replace(b"poses.npy", b"other.npy")).text
+    delete(tight, submit(tight, NEVER_ENDS, size="256x128"))
+    wait_idle(tight)
+    tight.process.send_signal(signal.SIGUSR1)
+    assert wait_for(lambda: re.search(r"large garbage: (.*)\n", tight.log))[1] == "[]"
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("size", "reply"), [(4 * MB, "session.queued"), (13 * MB, "error")])
 def test_a_slow_start_message_has_as_long_as_it_keeps_moving(impatient, size, reply):
     """It outlasts the waits for a start, a pong and, if it is refused on its way, the end of the connection."""
@@ -170,24 +218,25 @@ def test_a_message_that_stalls_or_is_not_utf8_is_refused_in_words(impatient):
         assert Viewer(stalled).receive()["code"] == "client_timeout"
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.lists(st.sampled_from([0, 1, 125, 126, 70_000]), min_size=1, max_size=4), st.integers(0, 999))
-def test_fragments_carry_the_same_message_wherever_the_bytes_are_cut(lengths, seed):
+@pytest.mark.parametrize("seed", range(4))
+def test_a_message_is_the_same_wherever_its_frames_and_packets_are_cut(impatient, seed):
     dice = random.Random(seed)
-    parts, sent = [dice.randbytes(length) for length in lengths], b""
-    for index, part in enumerate(parts):
-        frame = Frame(Opcode.CONT if index else Opcode.BINARY, part, fin=index == len(parts) - 1)
-        sent += Frame(Opcode.PING, b"ping").serialize(mask=True) + frame.serialize(mask=True)
-    fragmenter, parser, at = Fragmenter(10**6), ServerProtocol(state=State.OPEN), 0
-    while at < len(sent):
-        parser.receive_data(fragmenter.feed(sent[at : (at := at + dice.choice([1, 1, 2, 7, 130, 30_001]))]))
-    frames = parser.events_received()
-    pieces = [frame for frame in frames if frame.opcode != Opcode.PING]
-    assert parser.parser_exc is None and len(frames) - len(pieces) == len(parts)
-    assert b"".join(piece.data for piece in pieces) == b"".join(parts)
-    assert [piece.fin for piece in pieces] == [False] * (len(pieces) - 1) + [True]
+    text = json.dumps({"type": "session.resume", "resume_token": "湖" * 150}, ensure_ascii=False).encode().ljust(70_000)
+    cuts = [0, *sorted(dice.choices([0, 1, 46, 125, 126, 400, 69_999], k=seed)), len(text)]
+    sent = b""
+    for index, (start, end) in enumerate(pairwise(cuts)):
+        frame = Frame(Opcode.CONT if index else Opcode.TEXT, text[start:end], fin=end == len(text))
+        sent += Frame(Opcode.PING, bytes(125)).serialize(mask=True) + frame.serialize(mask=True)
+    with impatient.connect() as socket:
+        while sent:
+            size = dice.choice([1, 2, 7, 130, 30_001])
+            socket.socket.sendall(sent[:size])
+            sent = sent[size:]
+            time.sleep(0.002)  # so that each is read by itself
+        assert Viewer(socket).receive()["code"] == "resume_failed"
 
 
+@pytest.mark.slow
 def test_the_log_may_go_unread_or_lose_its_reader_and_a_low_file_limit_is_raised(tmp_path):
     command = [*WORLDREEL, "serve", "--port=0", f"--model={QUICK}", "--device=cpu", f"--data-dir={tmp_path}"]
     command = ["sh", "-c", 'ulimit -Sn 200 && exec "$@"', "sh", *command]

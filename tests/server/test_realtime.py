@@ -14,6 +14,7 @@ from PIL import Image
 from websockets.exceptions import ConnectionClosed
 
 from tests.harness import GOLDEN, IMAGE_URL, Viewer
+from tests.server.steering import camera, close_code, interact
 
 
 @contextmanager
@@ -28,23 +29,8 @@ def step(viewer):
     return viewer.chunk()
 
 
-def interact(viewer, event_id, event, **fields):
-    viewer.send("session.interaction", interaction={"event_id": event_id, "event": event, **fields})
-    return viewer.receive()
-
-
-def camera(mode, **data):
-    return {"multi_modal_data": {"camera": {"mode": mode, "data": data}}}
-
-
 def receipts(chunk):
     return [chunk[f"{state}_event_ids"] for state in ("started", "active", "completed")]
-
-
-def close_code(viewer):
-    with pytest.raises(ConnectionClosed) as closed:
-        viewer.socket.recv(90)
-    return closed.value.rcvd.code
 
 
 def assert_same(frames, expected):

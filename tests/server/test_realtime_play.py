@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.harness import IMAGE, wait_for
-from tests.server.test_realtime import camera, close_code, interact
+from tests.server.steering import camera, close_code, interact
 
 SIZE = "32x32"
 

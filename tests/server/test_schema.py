@@ -31,7 +31,9 @@ def test_every_route_and_field_is_in_the_schema_once(plain, schema):
     assert len({operation["operationId"] for operation in operations.values()}) == len(operations)
     assert set(re.findall(r"#/components/schemas/([\w-]+)", str(schema))) == set(schema["components"]["schemas"])
     for (method, path), operation in operations.items():
-        assert ("security" in operation) == (path not in ("/", "/health", "/ready")) and operation["description"]
+        assert ("security" in operation) == (path not in ("/", "/watch", "/health", "/ready")) and operation[
+            "description"
+        ]
         assert "422" not in operation["responses"], (method, path)
     for name in ("VideoParams", "VideoParamsForm", "VideoParamsMultipart"):
         assert set(schema["components"]["schemas"][name]["properties"]) >= set(VideoParams.model_fields)
@@ -90,6 +92,7 @@ def run_tool(server, *command):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_schemathesis_finds_no_500_and_no_answer_outside_the_schema(demo):
     video = demo.finished_job(demo.http.post("/v1/videos", json=CLIP | {"size": "16x16"}).json()["id"])["id"]
     known = {"video_id": video, "session_id": video, "model_id": "demo", "name": "1-noon.png"}

@@ -16,9 +16,8 @@ CUT = 15  # past the depth of a restore
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("walks"), model=QUICK, max_streams=2) as server:
-        yield server
+def server(quick_server):
+    return quick_server
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +32,7 @@ def clip(server, files=None, **fields):
     return response
 
 
-def test_a_client_saves_forks_continues_and_rewinds_as_an_engine_does(client, tmp_path):
+def test_a_client_saves_forks_continues_and_rewinds_as_an_engine_does(client, quick_engine, tmp_path):
     with client.stream(**START) as stream:
         past = [stream.step("wl") for _ in range(CUT - 1)]
         stream.set_prompt("a desert")
@@ -46,8 +45,8 @@ def test_a_client_saves_forks_continues_and_rewinds_as_an_engine_does(client, tm
     with client.stream(walk=file) as continued, client.stream(walk=file, at=3) as rewound:
         chunks.append(continued.step("s"))
         assert np.array_equal(rewound.step("wl").frames, past[3].frames)
-    with worldreel.Engine(QUICK, device="cpu", data_dir=tmp_path) as engine:
-        chunks.append(engine.stream(walk=file).step("s"))
+    with quick_engine.stream(walk=file) as local:
+        chunks.append(local.step("s"))
     for chunk in chunks:
         assert chunk.index == CUT and np.array_equal(chunk.frames, expected.frames)
         assert np.array_equal(chunk.poses, expected.poses)
@@ -60,7 +59,7 @@ def test_a_streams_walk_is_served_after_its_end_and_makes_a_clip(server):
         viewer.start["session_id"],
         server.post_clip("/v1/videos/sync", size="32x32", actions="w*6").content,
     )
-    wait_for((server.folder / "walks" / f"{name}.walk").exists)
+    wait_for(lambda: list((server.folder / "sessions" / name).glob("latents-*")))
     whole, small = (server.http.get(f"/v1/sessions/{name}/walk", params={"latents": kept}) for kept in (True, False))
     assert len(small.content) < len(whole.content)
     uploaded = server.http.post("/v1/sessions", content=whole.content).json()
@@ -95,12 +94,12 @@ def test_the_openai_sdk_extends_a_clip_by_its_file_or_its_id(server):
 def test_bad_walks_and_ids_are_refused_by_name(server):
     refused = server.http.post("/v1/sessions", content=b"not a zip")
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "walk")
-    assert not list((server.folder / "walks").glob(".*"))
     for name in ("nobody", "../jobs", "a" * 200, "\0"):
         unknown = server.http.post("/v1/videos", json={"walk": name})
         assert (unknown.status_code, unknown.json()["error"]["param"]) == (404, "walk")
 
 
+@pytest.mark.slow
 def test_streams_with_different_presets_each_equal_an_engine_started_with_it(client, tmp_path):
     presets = [{"sink": 2, "window": 7, "chunk_frames": 2, "shift": 3}, {"sink": 9, "window": 12, "steps": 2}]
     with client.stream(**START, **presets[0]) as one, client.stream(**START, **presets[1]) as other:

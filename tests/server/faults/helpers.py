@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from tests.harness import wait_for
+from tests.harness import Viewer, wait_for
 
 SIZE = "32x32"
 NEVER_ENDS = 14_400  # frames: minutes of work, so such a clip is still running whenever a test looks
@@ -70,6 +70,15 @@ def ending(viewer):
 def cut(viewer):
     """Lose the connection, with no closing handshake."""
     viewer.socket.socket.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def resumed(server, earlier, last=None, **fields):
+    with server.connect() as socket:
+        viewer = Viewer(socket)
+        token = earlier.start["resume_token"]
+        viewer.send("session.resume", resume_token=token, last_generation_chunk_index=last, **fields)
+        yield viewer
 
 
 @contextmanager

@@ -11,21 +11,20 @@ import pytest
 
 from tests.harness import QUICK, Server, wait_for
 from tests.server.faults.helpers import (
-    NEVER_ENDS,
     SIZE,
     download,
     is_gone,
     pixels,
     submit,
     sync_clip,
-    wait_idle,
     wait_running,
     with_startup_code,
 )
 
 # Python runs a handler on the main thread, so the rank's work stops and its pulse goes on.
 HANG_ON_SIGUSR1 = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: time.sleep(3600))"
-CLIP_FRAMES = 189
+CLIP_FRAMES = 117
+NEEDS_PRLIMIT = pytest.mark.skipif(not psutil.LINUX, reason="needs prlimit")
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +49,9 @@ def run_out_of_memory(server, pid):
         wait_for(lambda: not server.ready())
 
 
+@pytest.mark.long
 def test_a_rank_killed_while_loading_is_replaced(server):
-    assert "rank 1 was killed by SIGKILL" in server.log
+    server.wait_for_log("rank 1 was killed by SIGKILL")
     assert all(map(is_gone, server.first_pids))
     assert server.job(server.early_clip)["attempts"] == 1
     assert sync_clip(server, CLIP_FRAMES) == server.clip
@@ -87,11 +87,11 @@ def test_a_pause_of_the_whole_machine_is_no_fault(server):
     "fault, words",
     [
         (lambda _, pid: os.kill(pid, signal.SIGKILL), "rank 1 was killed by SIGKILL"),
-        (lambda _, pid: os.kill(pid, signal.SIGSTOP), "rank 1 has not answered for 4 s"),
-        (lambda _, pid: os.kill(pid, signal.SIGUSR1), "rank 1 made no progress for 4 s"),
         pytest.param(
-            run_out_of_memory, "rank 1 raised", marks=pytest.mark.skipif(not psutil.LINUX, reason="needs prlimit")
+            lambda _, pid: os.kill(pid, signal.SIGSTOP), "rank 1 has not answered for 4 s", marks=pytest.mark.long
         ),
+        (lambda _, pid: os.kill(pid, signal.SIGUSR1), "rank 1 made no progress for 4 s"),
+        pytest.param(run_out_of_memory, "rank 1 raised", marks=[NEEDS_PRLIMIT, pytest.mark.long]),
     ],
     ids=["killed", "stopped", "hung", "out of memory"],
 )
@@ -104,7 +104,8 @@ def test_after_a_fault_at_work_streams_and_clips_go_on(server, fault, words):
         wait_running(server, clip)
         fault(server, pids[1])
         assert viewer.until("session.waiting")["reason"] == "ranks"
-        assert words in server.log and not server.ready()
+        assert not server.ready()
+        server.wait_for_log(words)
         viewer.send("session.step")
         assert first + viewer.chunk()["data"] == server.pixels
     assert download(server, clip) == server.clip
@@ -112,18 +113,3 @@ def test_after_a_fault_at_work_streams_and_clips_go_on(server, fault, words):
     assert pixels(server) == server.pixels
     assert all(map(is_gone, pids))
     assert server.metric("rank_restarts_total") == restarts + 1
-
-
-@pytest.mark.slow
-def test_a_clip_fails_after_five_faults(server):
-    doomed = submit(server, NEVER_ENDS)
-    while (job := server.job(doomed))["status"] != "failed":
-        server.wait_ready()
-        made = server.metric("chunks_total")
-        wait_for(lambda made=made: server.metric("chunks_total") > made)
-        os.kill(server.rank_pids()[0], signal.SIGKILL)
-        wait_for(lambda job=job: (now := server.job(doomed))["attempts"] > job["attempts"] or now["error"])
-    assert job["attempts"] == 5 and job["error"]["code"] == "rank_failure"
-    assert "gave up after 5 attempts" in job["error"]["message"] and "rank 0 was killed" in job["error"]["message"]
-    wait_idle(server)
-    assert not list((server.folder / "clips").glob(".*"))

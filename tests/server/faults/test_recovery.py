@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.harness import QUICK, Server, wait_for
-from tests.server.faults.helpers import SIZE, ending, with_startup_code
+from tests.server.faults.helpers import NEVER_ENDS, SIZE, ending, submit, wait_idle, with_startup_code
 
 # The first line of `plan` says in which stage the rank kills itself, and after how many of its steps.
 DIE_AS_PLANNED = """
@@ -66,6 +66,7 @@ def play_both(server):
         return list(frames.values()), reasons
 
 
+@pytest.mark.long
 def test_streams_go_on_with_the_same_frames_after_a_kill_in_every_stage(server):
     unbroken, _ = play_both(server)
     rng = random.Random(1)
@@ -78,6 +79,7 @@ def test_streams_go_on_with_the_same_frames_after_a_kill_in_every_stage(server):
     assert frames == unbroken and {"ranks", "restoring"} <= reasons
 
 
+@pytest.mark.long
 def test_a_stream_that_keeps_causing_faults_ends_and_its_neighbour_does_not(server):
     with server.stream(size=SIZE, lockstep=True) as neighbour:
         neighbour.send("session.step")
@@ -89,3 +91,12 @@ def test_a_stream_that_keeps_causing_faults_ends_and_its_neighbour_does_not(serv
         wait_for(server.ready)
         neighbour.send("session.step")
         assert first + neighbour.chunk()["data"] == server.frames(size=SIZE).tobytes()
+
+
+def test_a_clip_fails_after_five_faults_in_quick_succession(server):
+    server.plan.write_text("denoise 1\n" * 5)  # each attempt makes one chunk
+    job = server.finished_job(submit(server, NEVER_ENDS))
+    assert job["attempts"] == 5 and job["error"]["code"] == "rank_failure"
+    assert "gave up after 5 attempts" in job["error"]["message"] and "rank 0 was killed" in job["error"]["message"]
+    wait_idle(server)
+    assert not list((server.folder / "clips").glob(".*"))

@@ -28,9 +28,10 @@ KEYS = {"extra_params": json.dumps({"camera_action_script": [[["w"], ["w"], ["a"
 
 
 def set_attempts(folder, attempts):
-    with closing(sqlite3.connect(folder / "jobs.sqlite")) as db, db:
+    with closing(sqlite3.connect(folder / "sessions.sqlite")) as db, db:
         for job_id, count in attempts.items():
-            db.execute("UPDATE jobs SET data = json_set(data, '$.attempts', ?) WHERE id = ?", (count, job_id))
+            change = "details = json_set(details, '$.attempts', ?)"
+            db.execute(f"UPDATE sessions SET {change} WHERE id = ?", (count, job_id))
 
 
 def test_kill_9_leaves_no_rank_and_loses_no_clip(tmp_path):

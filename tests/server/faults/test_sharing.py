@@ -141,7 +141,7 @@ def test_a_late_stream_goes_before_a_clip_and_the_clip_still_moves(server):
     assert server.metric("missed_deadlines_total") > 0
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_memory_returns_after_many_sessions_end_in_every_way(server):
     def end_in_every_way():
         with server.stream(size=SIZE, prompt=CURSED) as failed:

@@ -5,7 +5,7 @@ import os
 import select
 import signal
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import av
 import pytest
@@ -19,6 +19,7 @@ from tests.server.faults.helpers import (
     pixels,
     raw_socket,
     read_to_end,
+    resumed,
     submit,
     wait_idle,
 )
@@ -44,15 +45,6 @@ def server(shared):
     wait_idle(shared)
     assert pixels(shared) == shared.pixels
     assert shared.metric("rank_restarts_total") == 0 and "Traceback" not in shared.log
-
-
-@contextmanager
-def resumed(server, earlier, last=None, **fields):
-    with server.connect() as socket:
-        viewer = Viewer(socket)
-        token = earlier.start["resume_token"]
-        viewer.send("session.resume", resume_token=token, last_generation_chunk_index=last, **fields)
-        yield viewer
 
 
 def step(viewer):
@@ -112,7 +104,7 @@ def test_stalled_senders_are_all_let_go(server):
 def test_a_finished_clip_expires_with_its_file(server):
     job_id = submit(server)
     wait_for(lambda: server.http.get(f"/v1/videos/{job_id}").status_code == 404)
-    assert f"{job_id} completed" in server.log
+    server.wait_for_log(f"{job_id} completed")
     wait_for(lambda: not any((server.folder / "clips").iterdir()))
 
 

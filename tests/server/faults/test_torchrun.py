@@ -38,6 +38,7 @@ def ranks_of(launcher):
     return {int(rank.environ()["RANK"]): rank for keeper in launcher.children() for rank in keeper.children()}
 
 
+@pytest.mark.long
 def test_two_launchers_serve_a_clip_survive_a_killed_rank_and_refuse_a_stranger(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLDREEL_RANK_SECRET", SECRET)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if psutil.LINUX else "lo0")
@@ -70,7 +71,7 @@ def test_two_launchers_serve_a_clip_survive_a_killed_rank_and_refuse_a_stranger(
             viewer.chunk()
             first_group[3].send_signal(signal.SIGKILL)
             viewer.until("session.waiting")
-            assert "rank 3 was killed by SIGKILL" in server.log
+            server.wait_for_log("rank 3 was killed by SIGKILL")
             viewer.chunk()
         server.wait_ready()
         assert download(server, submit(server)) == expected

@@ -2,12 +2,11 @@
 
 import math
 import random
-from concurrent.futures import Future
 
 import pytest
 
+from worldreel.engine.driver.scheduler import CLIP_PATIENCE_S, Demand, Scheduler
 from worldreel.server.live.pacing import MARGIN_S, Pacer, PacingOptions
-from worldreel.server.schedule.turns import CLIP_PATIENCE_S, Seat, Turns
 
 FRAMES = 12
 COMMIT = 0.15  # the part of a turn that comes after its frames
@@ -27,40 +26,35 @@ class Request:
         return self.cost * sum(since <= start < until for start in self.starts) / (until - since)
 
 
-def make_seat(turns, tokens=1, **fields):
-    seat = Seat(None, None, **fields)
-    seat.tokens = tokens
-    turns.seats.add(seat)
-    return seat
-
-
 def simulate(requests, seconds, jitter=0.0, seed=0):
     now, noise = 1.0, random.Random(seed)
-    turns = Turns(lambda: now)
+    scheduler = Scheduler(lambda: now)
     coming, running = sorted(requests, key=lambda request: request.arrives), {}
 
     def ask():
         """Returns the time until something next happens by itself."""
         while coming and coming[0].arrives <= now:
             request = coming.pop(0)
-            seat = make_seat(turns, tokens=round(1000 * request.cost))
+            demand = Demand(tokens=round(1000 * request.cost))
             if request.fps:
                 request.pacer = Pacer(request.fps, request.by_clock, None, lambda: now)
-                seat.period_s, seat.start_by = FRAMES / request.fps, request.pacer.start_by
-            running[seat] = request
+                demand.period_s = FRAMES / request.fps
+            running[demand] = request
         waits = [coming[0].arrives - now if coming else 1]
-        for seat, request in running.items():
-            if not seat.asking:
-                waits.append(request.pacer.delay(FRAMES, turns.lead_s(seat)) if request.fps else 0)
-                seat.turn, seat.asked_at = Future() if waits[-1] <= 0 else None, now
+        for demand, request in running.items():
+            demand.start_by = request.pacer.expected_start(FRAMES) if request.fps else None
+        for demand, request in running.items():
+            if not demand.asking:
+                waits.append(request.pacer.delay(FRAMES, scheduler.lead_s(demand, running)) if request.fps else 0)
+                demand.asking, demand.asked_at = waits[-1] <= 0, now
         return max(1e-4, min(wait for wait in waits if wait > 0))
 
     while now < seconds:
         wait = ask()
-        if (seat := turns.choose()) is None:
+        if (demand := scheduler.start_turn(running)) is None:
             now += wait
             continue
-        request, seat.turn = running[seat], None
+        request, demand.asking = running[demand], False
         cost = request.cost * noise.uniform(1 - jitter, 1 + jitter)
         request.starts.append(now)
         now += (1 - COMMIT) * cost
@@ -70,10 +64,9 @@ def simulate(requests, seconds, jitter=0.0, seed=0):
             if (request.pacer.made(FRAMES) or 0) < 0:
                 request.late.append(now)
         now += COMMIT * cost
-        turns.took(seat, cost if shown else None)
+        scheduler.end_turn(demand, cost if shown else None)
         if len(request.starts) == request.chunks:
-            turns.seats.remove(seat)
-            del running[seat]
+            del running[demand]
 
 
 def streams_that_want(total, rng, count, **options):
@@ -144,12 +137,28 @@ def test_beside_a_late_stream_clips_share_one_turn_in_each_spell_of_patience():
 
 
 def test_the_ranks_stay_free_for_a_stream_that_is_about_to_ask_but_not_for_one_that_waits_for_its_viewer():
-    turns = Turns(lambda: 100)
-    clip, stream = make_seat(turns, turn=Future(), asked_at=99), make_seat(turns, period_s=0.75)
-    turns.took(stream, 0.5)
-    for start_by, chosen in [(102, clip), (100.4, None), (99, clip)]:
-        stream.start_by = lambda at=start_by: at
-        assert turns.choose() is chosen
+    scheduler = Scheduler(lambda: 100)
+    clip, stream = Demand(1, asking=True, asked_at=99), Demand(1, period_s=0.75)
+    scheduler.end_turn(stream, 0.5)
+    for stream.start_by, chosen in [(102, clip), (100.4, None), (99, clip)]:
+        assert scheduler.start_turn([clip, stream]) is chosen
+
+
+@pytest.mark.parametrize("speed", [0, 1e-6], ids=["paused", "creeping"])
+def test_a_viewer_whose_deadline_keeps_moving_does_not_keep_the_ranks_idle(speed):
+    now = 10.0
+    scheduler, pacer = Scheduler(lambda: now), Pacer(1, False, PacingOptions(), lambda: now)
+    viewer, other = Demand(1, period_s=12), Demand(1, period_s=0.75, asking=True)
+    scheduler.end_turn(other, 3.0)  # longer than the 2.1 s of video that the viewer has in hand
+    pacer.made(9)
+    while True:
+        pacer.played(6.9 + speed * now)
+        assert pacer.delay(FRAMES, 0) is None
+        viewer.start_by = pacer.expected_start(FRAMES)
+        if scheduler.start_turn([viewer, other]) is other:
+            break
+        now += 0.05
+        assert now < (12.2 if speed else 10.6)
 
 
 @pytest.mark.parametrize(("jitter", "most_s"), [(0, 0.005), (0.2, 0.12)])

@@ -55,7 +55,9 @@ def test_where_a_frames_number_goes(tmp_path):
     assert names == ["x_0007.png", "00007.png", "a7.png", "take#1_007.png"]
 
 
-@pytest.mark.parametrize(("name", "fps", "field"), [("x.avi", 16, "out"), ("x", 16, "out"), ("x.gif", 60, "fps")])
+@pytest.mark.parametrize(
+    ("name", "fps", "field"), [("x.avi", 16, "out"), ("x", 16, "out"), ("x.gif", 60, "fps"), ("x.webp", 91, "fps")]
+)
 def test_what_cannot_be_written_is_refused(name, fps, field, tmp_path):
     with pytest.raises(InputError, match=f"^{field}: "):
         open_writer(tmp_path / name, (48, 32), fps)

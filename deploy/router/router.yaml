@@ -1,13 +1,3 @@
-# What clients, or an Ingress with TLS, connect to.
-apiVersion: v1
-kind: Service
-metadata:
-  name: worldreel
-spec:
-  selector: {app: worldreel-router}
-  ports:
-    - {name: http, port: 80, targetPort: http}
----
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,0 +1,1 @@
+"""One record for each session, in a database and a store that every replica can read."""

@@ -1,1 +1,0 @@
-"""Sessions' walks, kept for downloading, for going on from, and for a restart."""

@@ -1,0 +1,1 @@
+"""Watching: one person steers a world, and any number see it."""
