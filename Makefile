@@ -5,7 +5,7 @@ WORKERS ?= $(if $(shell command -v nvidia-smi),0,3)
 
 # Python compiles the modules that it imports, which is a fraction of what pip would. It must be let to keep them.
 INSTALL := $(BIN)/pip install --quiet --no-compile torch==2.13.0
-PYTEST := $(BIN)/pytest --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow lint pytest
@@ -34,8 +34,10 @@ $(BIN)/pip:
 	$(INSTALL) -e .
 	touch $@
 
+# spandrel is the upscaler's oracle. Its other architectures need torchvision, whose builds each fit one build of torch.
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) -e '.[dev]'
+	$(INSTALL) --no-deps spandrel==0.4.2
 	touch $@ .venv/installed
 
 # Apart, because they would hold back our own dependencies.

@@ -1,6 +1,7 @@
 """Imports run one way, and the front end's parts never reach torch."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +14,19 @@ LAYERS = [
     "engine.inputs",
     "engine.link",
     "engine.ledger",
-    "engine.driver engine.device engine.kernels",
+    "engine.driver engine.device",
+    "engine.kernels",
     "engine.models",
     "engine.ranks",
     "server",
+    "server.record",
+    "server.access",
     "server.video server.schedule server.walks",
     "server.web",
     "server.intake",
     "server.live server.clips",
+    "server.migration",
+    "server.watch",
     "server.service",
     "server.routes",
     "server.app",
@@ -56,6 +62,11 @@ def test_imports_run_one_way():
             if user != used and LEVELS.get(used, len(LAYERS)) >= LEVELS[user]:
                 backwards.append(f"{module} imports {name}")
     assert not backwards
+
+
+def test_no_test_imports_another():
+    files = ROOT.glob("tests/**/*.py")
+    assert not [(file.name, name) for file in files for name in imports(file) if re.match(r"tests\..*\btest_", name)]
 
 
 def test_the_front_end_never_imports_torch():

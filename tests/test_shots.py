@@ -1,4 +1,4 @@
-"""Shots on real ranks: they move as they were asked to, and are the same at every door."""
+"""Shots on real ranks: they move as they were asked to, and are the same through every interface."""
 
 import json
 import logging
@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import worldreel
 from tests import cameras
 from tests.cameras import COLMAP, LENS, POSES
-from tests.harness import GOLDEN, IMAGE, IMAGE_URL, QUICK, Server
+from tests.harness import GOLDEN, IMAGE, IMAGE_URL
 from tests.in_process import levels
 from training import flow
 from worldreel.cli import app
@@ -23,20 +23,17 @@ SHOT = {"prompt": "a lake", "image": IMAGE, "size": "32x32", "seed": 1}
 
 
 @pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    with worldreel.Engine(QUICK, device="cpu", data_dir=tmp_path_factory.mktemp("engine")) as engine:
-        yield engine
+def engine(quick_engine):
+    return quick_engine
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    root = tmp_path_factory.mktemp("outside") / "root"
-    shutil.copytree(COLMAP, root)
+def server(quick_server):
+    root = shutil.copytree(COLMAP, quick_server.file_root, dirs_exist_ok=True)
     (root / "leak").mkdir()
     shutil.copy(root / "colmap-text/images.txt", root / "leak")
     (root / "leak/cameras.txt").symlink_to(COLMAP / "colmap-text/cameras.txt")
-    with Server(tmp_path_factory.mktemp("server"), model=QUICK, file_root=root) as server:
-        yield server
+    return quick_server
 
 
 def keys_seen(frames):
@@ -48,6 +45,7 @@ def keys_seen(frames):
 
 
 @pytest.mark.filterwarnings("ignore:demo was trained with one lens", "ignore:the camera input covers")
+@pytest.mark.slow
 def test_the_guides_shots_move_as_asked_on_the_demo(tmp_path):
     straight = rigid(np.tile(np.eye(3), (21, 1, 1)), np.outer(range(21), [0, 0, 1]))
     shots = {
@@ -97,7 +95,7 @@ def test_frames_are_an_array_that_saves_and_plays(engine, tmp_path):
     np.testing.assert_array_equal(Image.open(tmp_path / "f/07.png"), frames[7])
 
 
-def test_every_door_gives_the_same_shot_and_reports_it(engine, server, tmp_path):
+def test_every_interface_gives_the_same_shot_and_reports_it(engine, server, tmp_path):
     options = {"speed": 0.5, "scale": 2, "fit": "crop", "seconds": 1}
     shot = SHOT | options | {"trajectory": COLMAP / "colmap-binary", "prompts": {0.5: "night"}}
     reported = [{"prompt": "night", "seconds": 0.5, "frame": 9}]

@@ -1,75 +1,121 @@
-"""What Python callers and the command line give, as a request for an engine or as fields for a server."""
+"""Keywords from Python and the command line, as a request for an engine or as fields for a server."""
 
 import base64
 import io
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
 from worldreel.engine.checkpoints.spec import ModelSpec
-from worldreel.engine.config import PresetOptions
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.image import MAX_IMAGE_BYTES, read_image
-from worldreel.engine.inputs.keys import parse_actions, parse_entry
-from worldreel.engine.inputs.prompt import check_prompt
+from worldreel.engine.inputs.keys import parse_actions
+from worldreel.engine.inputs.options import (
+    FILE_OPTIONS,
+    FORK_OPTIONS,
+    OPTIONS,
+    WIRE_NAMES,
+    FileKind,
+    RequestOptions,
+    is_scalar,
+)
 from worldreel.engine.inputs.request import Request, make_request
-from worldreel.engine.inputs.timing import DEFAULT_FPS, MAX_FPS, parse_prompts
+from worldreel.engine.inputs.timing import MAX_FPS
 from worldreel.engine.inputs.trajectory import Trajectory, as_npz, from_document, load_trajectory, renamed
 from worldreel.engine.inputs.walk import Walk
 from worldreel.engine.inputs.walk_file import load_walk
-from worldreel.engine.shapes import Size, parse_size
+from worldreel.engine.shapes import Size
 
 log = logging.getLogger("worldreel")
 
 ImageLike = str | PathLike | bytes | np.ndarray | Image.Image
-Actions = str | Sequence[str]
 TrajectoryLike = str | PathLike | ArrayLike | Mapping[str, Any]
-Prompts = Mapping[Any, str] | Sequence[Any]
-FIELD_NAMES = {"shift": "flow_shift", "steps": "num_inference_steps", "frames": "num_frames"}  # over HTTP
+WalkLike = str | PathLike | Walk
+Keywords = Mapping[str, Any]  # by the names of `RequestOptions`, with files as the types above
 
 
-class Shot(TypedDict, total=False):
-    """The keywords of `generate`, `clip` and `stream`. None is the same as leaving one out."""
-
-    size: str | tuple[int, int] | None
-    frames: int | None
-    seconds: float | None
-    seed: int | None
-    prompts: Prompts | None  # by their time in seconds
-    fit: str | None
-    fov: float | None
-    actions: Actions | None
-    trajectory: TrajectoryLike | None
-    speed: float | None
-    scale: float | None
-    walk: str | PathLike | Walk | None
-    at: int | None
-    sink: int | None
-    window: int | None
-    chunk_frames: int | None
-    shift: float | None
-    flow_shift: float | None  # the same, as the routes name it
-    steps: int | None
+def to_request(spec: ModelSpec, largest: Size, keywords: Keywords, endless: bool) -> Request:
+    readers: dict[FileKind, Callable] = {
+        FileKind.IMAGE: image_array,
+        FileKind.IMAGES: partial(_each_image, image_array),
+        FileKind.TRAJECTORY: _trajectory,
+        FileKind.WALK: as_walk,
+    }
+    values, files = _split(keywords)
+    values |= _convert(files, readers)
+    return make_request(spec, largest, endless=endless, **values)
 
 
-def _given(shot: Shot) -> dict[str, Any]:
-    if unknown := shot.keys() - Shot.__annotations__.keys():
+def request_fields(keywords: Keywords, upload_walk: Callable[[WalkLike], str]) -> dict[str, Any]:
+    """Fields that a form and a stream's first message can both carry. The start image is sent apart from them."""
+    values, files = _split(keywords)
+    options = RequestOptions.checked(**values)
+    if options.actions is not None:
+        parse_actions(options.actions, fps=MAX_FPS)  # a mistake shows before anything is uploaded
+    fields: dict[str, Any] = {"fps": options.fps}
+    for name, value in options.given().items():
+        fields[name] = value if is_scalar(OPTIONS[name]) else json.dumps(value)
+    senders: dict[FileKind, Callable] = {
+        FileKind.IMAGES: _images_as_text,
+        FileKind.TRAJECTORY: lambda path: data_url(as_npz(_trajectory(path))),
+        FileKind.WALK: upload_walk,
+    }
+    fields |= _convert(files, senders)
+    return {WIRE_NAMES[name]: value for name, value in fields.items()}
+
+
+def fork_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a stream's first fields that its forks inherit."""
+    inherited = {WIRE_NAMES[name] for name in FORK_OPTIONS}
+    return {name: value for name, value in fields.items() if name in inherited}
+
+
+def data_url(data: bytes) -> str:
+    return f"data:;base64,{base64.b64encode(data).decode()}"
+
+
+def _split(keywords: Keywords) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The plain values that were given, and the files. None is the same as leaving a keyword out."""
+    if unknown := keywords.keys() - {*OPTIONS, "flow_shift"}:
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
-    given: dict[str, Any] = {name: value for name, value in shot.items() if value is not None}
-    if "flow_shift" in given and given.setdefault("shift", shift := given.pop("flow_shift")) != shift:
-        raise InputError("disagrees with shift", "flow_shift")
-    if "trajectory" in given:
-        given["trajectory"] = _trajectory(given["trajectory"])
-    if not isinstance(given.get("actions", ""), str):
-        given["keys"] = [parse_entry(entry, "actions") for entry in given.pop("actions")]
-    return given
+    values = {name: value for name, value in keywords.items() if value is not None}
+    if "flow_shift" in values:  # the APIs' name for it, which Python takes too
+        shift = values.pop("flow_shift")
+        if values.setdefault("shift", shift) != shift:
+            raise InputError("disagrees with shift", "flow_shift")
+    files = {name: values.pop(name) for name in FILE_OPTIONS if name in values}
+    return values, files
+
+
+def _convert(files: dict[str, Any], converters: dict[FileKind, Callable]) -> dict[str, Any]:
+    converted = {}
+    for name, file in files.items():
+        kind = FILE_OPTIONS[name]
+        try:
+            converted[name] = converters[kind](file)
+        except InputError as error:
+            # A reader blames its kind of file, such as "walk", and this option may have another name.
+            raise InputError(error.reason, name if error.field in (None, "image", "walk") else error.field) from None
+    return converted
+
+
+def _each_image(convert: Callable[[ImageLike], Any], images: Any) -> list[Any] | str:
+    pictures = list(images) if isinstance(images, list | tuple) else [images]
+    is_none = len(pictures) == 1 and isinstance(pictures[0], str) and pictures[0] == "none"
+    return "none" if is_none else [convert(picture) for picture in pictures]
+
+
+def _images_as_text(images: Any) -> str:
+    urls = _each_image(lambda image: data_url(image_bytes(image)), images)
+    return urls if isinstance(urls, str) else json.dumps(urls)
 
 
 def _trajectory(value: TrajectoryLike) -> Trajectory:
@@ -85,39 +131,8 @@ def _trajectory(value: TrajectoryLike) -> Trajectory:
     return path
 
 
-def to_request(
-    spec: ModelSpec,
-    largest: Size,
-    prompt: str | None,
-    image: ImageLike | None,
-    shot: Shot,
-    endless: bool,
-    fps: int = DEFAULT_FPS,
-) -> Request:
-    given = _given(shot)
-    preset = PresetOptions.checked(**{name: given.pop(name, None) for name in PresetOptions.model_fields})
-    if not isinstance(given.get("walk"), Walk | None):
-        given["walk"] = load_walk(Path(given["walk"]).expanduser())
-    picture = None if image is None else image_array(image)
-    return make_request(spec, largest, prompt=prompt, image=picture, preset=preset, endless=endless, fps=fps, **given)
-
-
-def request_fields(prompt: str | None, shot: Shot) -> dict[str, Any]:
-    """For a server. `walk` is left as it was given, for the client to upload."""
-    given = _given(shot)
-    if prompt is not None:
-        given["prompt"] = check_prompt(prompt)
-    if "size" in given:
-        given["size"] = str(parse_size(given["size"]))
-    if keys := given.pop("keys", None):
-        given["actions"] = ",".join(entry or "-" for entry in keys)
-    elif "actions" in given:
-        parse_actions(given["actions"], fps=MAX_FPS)  # a mistake shows before anything is uploaded
-    if "prompts" in given:
-        given["prompts"] = json.dumps(parse_prompts(given["prompts"]))
-    if "trajectory" in given:  # as a field, which a stream's first message can carry too
-        given["trajectory"] = f"data:;base64,{base64.b64encode(as_npz(given['trajectory'])).decode()}"
-    return {FIELD_NAMES.get(name, name): value for name, value in given.items()}
+def as_walk(value: WalkLike) -> Walk:
+    return value if isinstance(value, Walk) else load_walk(Path(value).expanduser())
 
 
 def image_bytes(image: ImageLike) -> bytes:

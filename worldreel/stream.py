@@ -23,6 +23,7 @@ class Chunk:
     frames: np.ndarray  # uint8 (T, H, W, 3), read-only
     ledger: dict[str, Any]
     poses: np.ndarray = field(default_factory=lambda: np.empty((0, 4, 4)))  # camera-to-world, for each latent frame
+    latents: np.ndarray | None = None  # float32 (C, F, h, w), normalised, read-only. An older server sends none
 
 
 class Stream(ABC):
@@ -72,8 +73,8 @@ class Stream(ABC):
         """Change the prompt from the next chunk on."""
 
     @abstractmethod
-    def fork(self) -> "Stream":
-        """An endless stream that goes on from here by itself, with no key held."""
+    def fork(self, seed: int | None = None) -> "Stream":
+        """An endless stream that goes on from here by itself, with no key held. A new `seed` gives it other noise."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -87,6 +88,9 @@ class Stream(ABC):
     def _need_camera(self, field: str) -> None:
         if not self._has_camera:
             raise InputError("this model has no camera control", field)
+
+    def _ask_ahead(self, action: list[str] | np.ndarray) -> None:  # noqa: B027 (only a server gains by it)
+        """Say early what the next `step` will be."""
 
     @abstractmethod
     def _next(self, action: list[str] | np.ndarray | None) -> Chunk: ...

@@ -23,6 +23,7 @@ def worldreel(*args, command=WORLDREEL, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_golden_path_from_image_prompt_poses_and_seed(tmp_path):
     """On two ranks. The engine's golden test has one, and the server's has four."""
     case, out, ranks = Case("path"), tmp_path / "x.npy", 2
@@ -51,6 +52,7 @@ def test_the_demo_needs_no_input_and_no_web_framework(tmp_path):
         assert (video.streams.video[0].average_rate, len(list(video.decode(video=0)))) == (24, 17)
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_frames_made_and_their_walk_goes_on(tmp_path):
     engine = ["generate", "--model", QUICK, "--device", "cpu", "--data-dir", tmp_path]
     shot = ["--image", GOLDEN / "image.png", "--prompt", "a lake", "--size", "32x32", "--actions", "wl*9000"]

@@ -116,7 +116,7 @@ def test_killed_then_finished_by_two_ranks_equals_one_unbroken_run(tmp_path, enc
     assert invoke("verify", out).stdout == "ok: 48 samples in 13 shards\n"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_under_torchrun(tmp_path, encode, unbroken):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [sys.executable, *torchrun, f"--master-port={free_port()}", *COMMAND, *encode()]

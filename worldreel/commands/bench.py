@@ -12,7 +12,8 @@ from worldreel.commands.options import SERVING_ONLY, refuse, typed_flags, with_o
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.driver.local import LocalEngine
 from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.request import MAX_SEED, default_size
+from worldreel.engine.inputs.options import MAX_SEED
+from worldreel.engine.inputs.request import default_size
 from worldreel.engine.inputs.timing import DEFAULT_FPS
 from worldreel.engine.shapes import parse_size
 from worldreel.server.video.live import make_encoder
@@ -37,7 +38,7 @@ def bench(
     api_key: Annotated[str | None, typer.Option(envvar="WORLDREEL_API_KEY", help="For --url.")] = None,
     compare: Annotated[tuple[Path, Path] | None, typer.Option(help="Compare two receipts, and run nothing.")] = None,
 ) -> None:
-    """Time steady chunks, and write a receipt with the rows that it follows from."""
+    """Time steady chunks, and write a receipt. The rows that it follows from are kept beside it."""
     given = typed_flags(context)
     if compare is not None:
         refuse(given - {"compare"}, "does not go with --compare")
@@ -60,8 +61,9 @@ def bench(
         sized = config if chosen is None else config.model_copy(update={"max_size": str(chosen)})
         with closing(LocalEngine(sized)) as engine:
             chosen = chosen or default_size(engine.spec, engine.largest, None)
-            engine.config = engine.config.model_copy(update={"max_size": str(chosen)})  # the size that CUDA warms up
-            if held_keys and not engine.spec.dit.camera:
+            engine.spec.check_size(chosen)
+            engine.manager.config = engine.config.model_copy(update={"max_size": str(chosen)})  # the size to warm up
+            if held_keys and engine.spec.dit.input == "none":
                 raise InputError(f"{engine.spec.name} has no camera control", "held_keys")
             encoder = make_encoder(format, *chosen, DEFAULT_FPS)
             out.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,7 @@ from worldreel.engine.shapes import parse_size
 from worldreel.tools.forecast import forecast_report, print_forecast
 from worldreel.tools.sessions import print_chunks, print_left_out, print_sessions
 
-RUNNING_ONLY = ("attention", "eager", "max_size", "peak_tflops", "ledger_rows", "hang_timeout")
+RUNNING_ONLY = ("eager", "max_size", "peak_tflops", "ledger_rows", "hang_timeout")
 VIEWS = {  # the options that each way of looking at the ledger uses
     "predict": {"predict", "size", "gpu", *EngineConfig.model_fields},
     "sessions": {"sessions", "after"},
@@ -45,7 +45,7 @@ def ledger(
     after: Annotated[str | None, typer.Option(help="The session or chunk with which the page before ended.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the chunks into this .png, .svg or .pdf.")] = None,
 ) -> None:
-    """Report FLOPs, times and MFU for the steady state of a run, or the times of each chunk of a session."""
+    """Report FLOPs, times and MFU. It shows the steady state of a run, or each chunk of a session."""
     view = "predict" if predict else "sessions" if sessions else "run" if session is None else "session"
     refuse_unused(context, view)
     chosen = None if size is None else parse_size(size)
@@ -146,6 +146,10 @@ def print_report(report: dict[str, Any]) -> None:
         counts = show(part[TOTAL], 1e-12), show(executed[TOTAL], 1e-12)
         uses = show(nominal_mfu, 100, "%"), show(executed["mfu"], 100, "%")
         table.add_row(name, show(part[ms]), *counts, executed["peak"] or "-", *uses)
+    if report["upscaler"]:
+        executed, ms = report["upscaler"]["executed"], show(report["upscaler"]["wall_ms"])
+        count, use = show(executed[TOTAL], 1e-12), show(executed["mfu"], 100, "%")
+        table.add_row("Upscaler", ms, "-", count, executed["peak"] or "-", "-", use)
     console.print(table)
     if "memory_bytes_per_rank" in report:
         parts = (f"{name} {show(count, 1e-9)}" for name, count in report["memory_bytes_per_rank"].items())

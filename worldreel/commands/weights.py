@@ -11,7 +11,7 @@ import typer
 if TYPE_CHECKING:
     from worldreel.engine.checkpoints.files import Checkpoint, StoredTensor
 
-app = typer.Typer(help="Inspect checkpoints and extract tensors, without running code in them.", no_args_is_help=True)
+app = typer.Typer(help="Inspect checkpoints and extract tensors. No code in them is run.", no_args_is_help=True)
 
 File = Annotated[
     str,
@@ -49,7 +49,7 @@ def extract(
         str | None, typer.Option(help="Convert floating-point tensors to bfloat16, float16 or float32.")
     ] = None,
 ) -> None:
-    """Copy tensors into a safetensors file, with the prefix removed from their names."""
+    """Copy tensors into a safetensors file. The prefix is removed from their names."""
     from rich.console import Console
     from rich.filesize import decimal
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
@@ -57,7 +57,7 @@ def extract(
     from worldreel.tools.weights.extract import extract as write
     from worldreel.tools.weights.opening import open_weights
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the partial file is removed
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # exiting removes the partial file
     selection = open_weights(file).select(prefix)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:

@@ -37,6 +37,8 @@ def forecast_report(config: EngineConfig, gpu: str) -> dict[str, Any]:
         "projected_chunk_ms": sum(expected.parts_ms.values()) if fits else None,
         "projected_parts_ms": expected.parts_ms if fits else None,
         "projected_fps": expected.fps if fits else None,
+        "slowest_chunk_ms": expected.slowest_ms if fits else None,
+        "slowest_fps": expected.slowest_fps if fits else None,
         "suggestions": [each._asdict() for each in planner.suggest(spec, config, hardware)],
     }
 
@@ -49,11 +51,14 @@ def print_forecast(report: dict[str, Any]) -> None:
     if report["fits"]:
         parts = ", ".join(f"{name} {ms:.0f}" for name, ms in report["projected_parts_ms"].items() if ms >= 0.5)
         live = report["real_time_streams"]
-        pace = f"real time for {live} at once" if live else f"slower than real time ({planner.REAL_TIME_FPS} fps)"
+        pace = f"slower than real time ({planner.REAL_TIME_FPS} fps)"
+        if live:
+            always = report["slowest_fps"] >= live * planner.REAL_TIME_FPS
+            pace = f"real time for {live} at once" + ("" if always else " in the best case")
         print(f"\nIt fits, in {memory}. {report['placement']}")
         print(f"Streams: {report['streams']} (--max-streams can be up to {report['most_streams']})")
-        print(f"Speed: {report['projected_fps']:.1f} fps, {pace}")
-        print(f"A chunk: {report['projected_chunk_ms']:.0f} ms ({parts})")
+        print(f"Speed: {report['slowest_fps']:.1f} to {report['projected_fps']:.1f} fps, {pace}")
+        print(f"A chunk: {report['projected_chunk_ms']:.0f} to {report['slowest_chunk_ms']:.0f} ms (at best: {parts})")
     else:
         print(f"\nIt does not fit: it needs at least {memory}.")
     for suggestion in report["suggestions"]:

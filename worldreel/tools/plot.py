@@ -20,6 +20,7 @@ STAGE_COLOURS = {
     "conditioning": "#E69F00",
     "denoise": "#0072B2",
     "decode": "#009E73",
+    "upscale": "#8FD9C0",
     "cache_write": "#56B4E9",
     "encode": "#CC79A7",
 }

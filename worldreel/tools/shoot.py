@@ -12,7 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress, track
 
-from worldreel.arguments import Shot, to_request
+from worldreel.arguments import Keywords, to_request
 from worldreel.client import Client
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.driver.local import LocalEngine
@@ -25,10 +25,8 @@ log = logging.getLogger("worldreel")
 
 
 @dataclass(frozen=True)
-class Take:
-    prompt: str | None
-    image: Path | None
-    shot: Shot
+class ClipToSave:
+    keywords: Keywords
     fps: int
     out: Path
     walk_out: Path | None
@@ -40,7 +38,7 @@ class Take:
 
     def make_here(self, config: EngineConfig) -> None:
         with closing(LocalEngine(config)) as engine:
-            request = to_request(engine.spec, engine.largest, self.prompt, self.image, self.shot, False, self.fps)
+            request = to_request(engine.spec, engine.largest, self.keywords, endless=False)
             for warning in request.warnings:
                 log.warning("%s", warning)
             self._make_folders()
@@ -51,8 +49,8 @@ class Take:
                 try:
                     for chunk in track(engine.stream(session), "Generating", session.chunks, console=_console()):
                         started = session.clock()
-                        thread.submit(writer.write, chunk.frames).result()
-                        chunk.row.encode_ms = 1000 * (session.clock() - started)
+                        thread.submit(writer.write, chunk.frames()).result()
+                        chunk.entry.update(encode_ms=1000 * (session.clock() - started))
                 except KeyboardInterrupt:
                     thread.shutdown()
                     if not (interrupted := writer.frames > 0):
@@ -75,7 +73,7 @@ class Take:
             def show(percent: int) -> None:
                 progress.update(task, completed=percent)
 
-            clip = client._clip(self.prompt, self.image, self.shot, self.fps, show, self.walk_out)
+            clip = client._clip(self.keywords, show, self.walk_out)
         clip.save(self.out)
         self._report(clip.num_frames, clip.size, clip.seed, clip.prompts)
 

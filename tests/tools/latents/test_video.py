@@ -82,3 +82,14 @@ def test_transparency_is_laid_over_white(tmp_path):
     alpha = np.tile(np.array([255, 0], np.uint8), (16, 16))
     result = shown(tmp_path / "a.mov", np.dstack([PICTURE, alpha]), "rgba", "png")
     assert np.array_equal(result[:, ::2], PICTURE[:, ::2]) and (result[:, 1::2] == 255).all()
+
+
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_a_transparent_webm_is_laid_over_white(tmp_path, codec):
+    cut_out = np.full((32, 32, 4), [*ORANGE, 255], np.uint8)
+    cut_out[:, 16:, 3] = 0
+    with av.open(tmp_path / "a.webm", "w") as container:
+        stream = container.add_stream(codec, 16, {"auto-alt-ref": "0"}, width=32, height=32, pix_fmt="yuva420p")
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(cut_out, "rgba")), *stream.encode()])
+    [result] = read_frames(tmp_path / "a.webm", 1)
+    assert np.abs(result[8, 4] - ORANGE).max() <= 4 and result[8, 28].min() >= 250

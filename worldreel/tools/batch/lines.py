@@ -1,34 +1,39 @@
 """A batch's lines: the HTTP API's fields, with the files that they name in place of uploads."""
 
+import dataclasses
 import hashlib
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from worldreel.arguments import data_url
 from worldreel.engine.errors import InputError
 from worldreel.engine.inputs.image import MAX_IMAGE_BYTES
+from worldreel.engine.inputs.options import RequestOptions
 from worldreel.engine.inputs.trajectory import MAX_CAMERA_BYTES, as_npz, load_trajectory
 from worldreel.engine.inputs.walk_file import MAX_WALK_BYTES
+from worldreel.server.config import ServerConfig
 from worldreel.server.intake.camera_fields import is_path
+from worldreel.server.intake.option_fields import IMAGES_FIELDS, WALK_FIELDS, uploaded_walks
 from worldreel.server.intake.params import VideoParams
-from worldreel.server.intake.sources import decode_data_url
+from worldreel.server.intake.sources import Sources, decode_data_url
 from worldreel.server.intake.unpack import parse_json
 
 MAX_LINE_BYTES = 100 * 2**20
 IMAGE = "input_reference"
 
 
-@dataclass
+@dataclasses.dataclass
 class Line:
     """Nothing is parsed until it is asked for, so that each line's mistakes are raised where it is checked."""
 
     number: int
     text: bytes
     folder: Path  # where its paths start
+    files_read: list[Path] = dataclasses.field(default_factory=list)  # filled by `request`
 
     @cached_property
     def fields(self) -> dict[str, Any]:
@@ -52,7 +57,8 @@ class Line:
         params = VideoParams.checked({name: value for name, value in self.fields.items() if name != "out"})
         if unknown := params.unknown():
             raise InputError("is not a field of the HTTP API", unknown[0])
-        if params.seed is None and params.walk is None:  # a random one would differ after a kill
+        has_walk = any(getattr(params, field) is not None for field in WALK_FIELDS)
+        if params.seed is None and not has_walk:  # a random one would differ after a kill
             params.seed = int(_hash(self.fields)[:8], 16)
         return params
 
@@ -65,26 +71,49 @@ class Line:
             is_data = name.lower().startswith("data:")
             files[IMAGE] = decode_data_url(name, field) if is_data else self._read(name, field, MAX_IMAGE_BYTES)
             setattr(params, field, None)
-        for field, limit in (("intrinsics", MAX_CAMERA_BYTES), ("walk", MAX_WALK_BYTES)):
+        for field, limit in ({"intrinsics": MAX_CAMERA_BYTES} | dict.fromkeys(WALK_FIELDS, MAX_WALK_BYTES)).items():
             if is_path(name := getattr(params, field)):
                 files[field] = self._read(name, field, limit)
                 setattr(params, field, None)
+        for field in IMAGES_FIELDS:
+            if isinstance(names := getattr(params, field), list):
+                setattr(params, field, [self._as_data_url(name, field) for name in names])
         for holder, field in ((params, "trajectory"), (params, "poses"), (params.extra, "action_path")):
             if is_path(name := getattr(holder, field)) and "trajectory" not in files:
                 files["trajectory"] = as_npz(load_trajectory(self._path(name, field), files.pop("intrinsics", None)))
                 setattr(holder, field, None)
         return params, files
 
-    def digest(self, maker: str) -> str:
-        """Of all that its video depends on, its files' contents included."""
+    def with_prompt(self, default: str | None) -> tuple[VideoParams, dict[str, bytes]]:
+        """Unlike a request to a server, a line may leave its prompt to the model."""
+        params, files = self.request
+        if params.prompt is None and not files.keys() & WALK_FIELDS:
+            params = params.model_copy(update={"prompt": default})
+        return params, files
+
+    def options(self, default_chunk_frames: int) -> RequestOptions:
+        """What it asks for, but for its image, whichever way it spelled that."""
+        params, files = self.request
+        walks = uploaded_walks(files)
+        chunk_frames = walks["walk"].origin.preset.chunk_frames if "walk" in walks else default_chunk_frames
+        no_server_files = Sources(ServerConfig.model_construct())
+        return RequestOptions.checked(**params.options(no_server_files, files, chunk_frames), **walks)
+
+    def digest(self, setup: object) -> str:
+        """Of `setup` and of all that the line says, its files' contents included."""
         params, files = self.request
         parts = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-        return _hash([maker, self.out, params.model_dump(exclude_defaults=True), parts])[:32]
+        return _hash([setup, self.out, params.model_dump(exclude_defaults=True), parts])[:32]
+
+    def _as_data_url(self, name: Any, field: str) -> Any:
+        """Anything but a path is left for the field's own check."""
+        return data_url(self._read(name, field, MAX_IMAGE_BYTES)) if is_path(name) else name
 
     def _path(self, name: str, field: str) -> Path:
         if not name.isprintable() or name.startswith(("http://", "https://")):
             raise InputError("must be the path of a file; a batch fetches nothing", field)
-        return self.folder / os.path.expanduser(name)
+        self.files_read.append(self.folder / os.path.expanduser(name))
+        return self.files_read[-1]
 
     def _read(self, name: str, field: str, limit: int) -> bytes:
         try:

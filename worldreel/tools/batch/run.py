@@ -6,46 +6,32 @@ either a whole clip or one that is made again.
 
 import fcntl
 import json
-import logging
 import os
 import shutil
-import sqlite3
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from worldreel.engine.errors import GenerationError, InputError
 from worldreel.engine.files import PARTIAL_PATTERN, whole_file
-from worldreel.server.video.outputs import numbered, writer_for
+from worldreel.engine.inputs.walk_file import load_walk
+from worldreel.server.video.outputs import files_of
+from worldreel.tools.batch.checks import check_lines
 from worldreel.tools.batch.lines import Line, read_lines
-
-log = logging.getLogger("worldreel")
+from worldreel.tools.batch.makers import Maker
+from worldreel.tools.batch.records import Record, describe_clip, read_record, record_file, write_record
 
 MANIFEST = "manifest.jsonl"
-RECORD_VERSION = 1
-MAX_PROBLEMS = 20
-_LISTED = ("status", "error", "seed", "num_frames", "prompt", "prompts", "warnings")  # of a record, in the manifest
-
-Record = dict[str, Any]
-
-
-class Maker(Protocol):
-    identity: str  # changes if the same line would give another video
-
-    def check(self, line: Line) -> None: ...
-
-    def start(self) -> None:
-        """A failure here is no clip's fault, and ends the batch."""
-
-    def make(self, line: Line, video: Path) -> Record: ...
+# The fields of a record that the manifest repeats.
+_LISTED = ("status", "error", "seed", "num_frames", "prompt", "prompts", "warnings")
 
 
 def run_batch(file: Path, folder: Path, maker: Maker, parallel: int = 1) -> Counter[str]:
@@ -63,7 +49,7 @@ def run_batch(file: Path, folder: Path, maker: Maker, parallel: int = 1) -> Coun
             copy.seek(0)
             return read_lines(copy, file.parent)
 
-        total, counts = _check(lines(), folder, maker), Counter[str]()
+        total, counts = check_lines(lines(), folder, maker), Counter[str]()
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with _held(folder), Progress(*columns, console=Console(stderr=True)) as progress:
             _write_manifest(lines(), folder)
@@ -80,34 +66,6 @@ def run_batch(file: Path, folder: Path, maker: Maker, parallel: int = 1) -> Coun
                     progress.console.print(note, markup=False, highlight=False, soft_wrap=True)
             _write_manifest(lines(), folder)  # in the lines' order, whichever was done first
     return counts
-
-
-def _check(lines: Iterable[Line], folder: Path, maker: Maker) -> int:
-    """The number of lines, if all can be made."""
-    problems, total = [], 0
-    with closing(sqlite3.connect("")) as names:  # on disk, so that memory does not grow with the batch
-        names.execute("PRAGMA cache_size = 64")
-        names.execute("CREATE TABLE names (stem TEXT PRIMARY KEY, line INTEGER)")
-        for line in lines:
-            total += 1
-            try:
-                video = folder / line.out
-                writer_for(video, line.params.fps)
-                claim = "INSERT INTO names VALUES (?, ?) ON CONFLICT DO UPDATE SET line = line RETURNING line"
-                (first,) = names.execute(claim, (video.stem.casefold(), line.number)).fetchone()
-                if first != line.number:
-                    raise InputError(f"line {first} has the name {video.stem} too", "out")
-                if video.with_suffix(".json").exists() and not _record(video):
-                    raise InputError(f"its record would overwrite {video.with_suffix('.json')}", "out")
-                maker.check(line)
-            except InputError as error:
-                problems.append(f"line {line.number}: {error}")
-                if len(problems) == MAX_PROBLEMS:
-                    problems.append("(later lines were not checked)")
-                    break
-    if problems or not total:
-        raise InputError("\n  ".join(["nothing was made", *(problems or ["the file has no lines"])]), "batch")
-    return total
 
 
 @contextmanager
@@ -154,30 +112,29 @@ def _make(line: Line, folder: Path, maker: Maker) -> Record | None:
     """Its new record, or None if it was done already."""
     video, digest = folder / line.out, None
     with suppress(InputError):  # a file that has gone since the check fails its clip below
-        digest = line.digest(maker.identity)
-    old, written = _record(video), numbered(video, 0) if video.suffix.lower() == ".png" else video
-    if old.get("status") == "completed" and old.get("digest") == digest and written.is_file():
-        return None
+        old = read_record(video)
+        if maker.setup.has_made(line, old) and all(file.is_file() for file in files_of(video, old["num_frames"])):
+            return None
+        digest = maker.setup.digest(line)
     maker.start()
-    video.with_suffix(".json").unlink(missing_ok=True)
-    record: Record = {"version": RECORD_VERSION, "digest": digest, "status": "completed"}
+    record_file(video).unlink(missing_ok=True)
     try:
-        record |= maker.make(line, video)
+        record = {"digest": digest, "status": "completed"} | _make_and_describe(line, video, maker)
     except ConnectionError:
         raise
     except (InputError, GenerationError, OSError) as error:
-        record |= {"status": "failed", "error": str(error)}
-    with whole_file(video.with_suffix(".json")) as partial:
-        partial.write_text(json.dumps(record) + "\n")
+        record = {"digest": digest, "status": "failed", "error": str(error)}
+    write_record(video, record)
     return record
 
 
-def _record(video: Path) -> Record:
-    with suppress(OSError, ValueError, RecursionError):
-        record = json.loads(video.with_suffix(".json").read_bytes())
-        if isinstance(record, dict) and record.get("version") == RECORD_VERSION and "digest" in record:
-            return record
-    return {}
+def _make_and_describe(line: Line, video: Path, maker: Maker) -> Record:
+    """The record is taken from the clip's walk, so it says what was made, wherever that was."""
+    with tempfile.TemporaryDirectory(".part", ".", video.parent) as scratch:
+        walk_file = Path(scratch, "clip.walk")
+        made = maker.make(line, video, walk_file)
+        walk = load_walk(walk_file)
+    return vars(made) | describe_clip(line.options(maker.setup.chunk_frames), maker.setup, walk)
 
 
 def _listed(line: Line, record: Record) -> str:
@@ -187,4 +144,4 @@ def _listed(line: Line, record: Record) -> str:
 
 def _write_manifest(lines: Iterable[Line], folder: Path) -> None:
     with whole_file(folder / MANIFEST) as partial, partial.open("w") as manifest:
-        manifest.writelines(_listed(line, record) for line in lines if (record := _record(folder / line.out)))
+        manifest.writelines(_listed(line, record) for line in lines if (record := read_record(folder / line.out)))

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from worldreel.engine.driver.local import LocalEngine
+from worldreel.engine.driver.local import LocalEngine, Reader
 from worldreel.engine.driver.session import Session
+from worldreel.engine.driver.supervisor import Ranks
 from worldreel.engine.inputs.controls import Event, key_script
 from worldreel.engine.inputs.request import make_request
 from worldreel.engine.link.messages import Done, Profile
@@ -29,8 +30,8 @@ class LocalBench:
         request = make_request(
             spec, engine.largest, prompt=workload.PROMPT, image=image, size=size, seed=seed, endless=True
         )
-        driver = engine.start()
-        self.ranks, self.run, self.session = driver.ranks, driver.run, Session(request)
+        self.run, self.session = engine.start(), Session(request)
+        self._reader = Reader(engine, self.session)
 
     def warm_up(self, held: bool) -> Rows:
         """Up to the first steady chunk. The first row also holds what came before it."""
@@ -51,17 +52,21 @@ class LocalBench:
         return [row | {"trace": list(ranks)} for row, *ranks in zip(rows, *by_rank, strict=True)]
 
     def _profile(self, write_to: Path | None) -> None:
-        self.ranks.send(Profile(write_to=write_to))
-        self.ranks.from_all(Done, PROFILER_PATIENCE_S)
+        def profile(ranks: Ranks) -> None:
+            ranks.send(Profile(write_to=write_to))
+            ranks.from_all(Done, PROFILER_PATIENCE_S)
+
+        self.engine.with_ranks(profile)
 
     def _chunk(self, held: bool) -> dict[str, Any]:
         session, frames = self.session, self.session.chunk_frames
-        if self.engine.spec.dit.camera:
+        if self.engine.spec.dit.input != "none":
             entries = [workload.keys(session.made * frames + frame, held) for frame in range(frames)]
-            session.controls.push(Event("", session.clock(), key_script(entries)))
-        chunk = self.engine.next_chunk(session)
+            session.mailbox.put(Event("", session.clock(), key_script(entries)))
+        chunk = self._reader.next_chunk()
+        assert chunk is not None  # the stream is endless
         started = session.clock()
-        self.encode(chunk.frames)  # while the ranks commit
-        chunk.row.encode_ms = 1000 * (session.clock() - started)
+        self.encode(chunk.frames())  # while the ranks commit
+        chunk.entry.update(encode_ms=1000 * (session.clock() - started))
         self.engine.finish()
-        return vars(chunk.row)
+        return vars(chunk.entry.row)

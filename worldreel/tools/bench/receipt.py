@@ -16,7 +16,7 @@ import numpy as np
 
 from worldreel.engine.errors import InputError
 from worldreel.engine.ledger.peaks import mfu
-from worldreel.engine.ledger.report import STAGES, TOTAL
+from worldreel.engine.ledger.report import TOTAL
 
 VERSION = 1
 RECEIPT_FILE, ROWS_FILE = "receipt.json", "rows.jsonl"
@@ -43,7 +43,7 @@ def stage_ms(row: dict[str, Any], stages: Iterable[str] = RANK_STAGES) -> float:
 def figures(rows: Rows) -> dict[str, Any]:
     warm, steady, traced = ([row for row in rows if row["phase"] == phase] for phase in (WARM_UP, MEASURED, TRACED))
     first, frames = rows[0], sum(row["frames"] for row in steady)
-    times = {stage.removesuffix("_ms"): spread(row[stage] for row in steady) for stage in STAGES}
+    times = {stage: spread(row[f"{stage}_ms"] for row in steady) for stage in ("queue", *RANK_STAGES, "encode")}
     times["dit"] = spread(stage_ms(row, PARTS["dit"]) for row in steady)
     times["chunk"] = spread(stage_ms(row) for row in steady)
     times["delivery_interval"] = spread(row["delivery_interval_ms"] for row in steady)

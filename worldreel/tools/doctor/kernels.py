@@ -17,8 +17,10 @@ from worldreel.engine.kernels.attention import (
     attention_error,
     attention_kernels,
     attention_ms,
+    error_limit,
 )
 from worldreel.engine.kernels.fp8 import FP8, Fp8Linear
+from worldreel.engine.kernels.packed import pack_feed_forward
 from worldreel.engine.kernels.vae import Terms
 from worldreel.engine.models.dit import Linear
 from worldreel.engine.models.rope import rotate
@@ -92,6 +94,8 @@ def linear_case(kernels: Kernels, on: torch.device) -> float:
         for index, layer in ((0, first), (2, second)):
             ffn[index] = quantised = Fp8Linear(layer)
             quantised.fill(layer.weight)
+    if kernels.pack_linear:
+        pack_feed_forward(ffn, kernels.pack_linear)
     return distance(kernels.feed_forward(ffn, x), oracle)
 
 
@@ -101,7 +105,9 @@ def check_kernels(kernels: Kernels, spec: ModelSpec, device: torch.device) -> It
     problem = Problem.steady(spec, GPU_SIZE if cuda else CPU_SIZE, 1, kernels.cache_dtype, device)
     case = partial(attention_error, kernels.attention, problem)
     advice = "Choose another with --attention, or reinstall it for this torch and CUDA." if cuda else reinstall
-    yield judge(f"attention ({kernels.attention_name})", case, LIMITS[kernels.cache_dtype], advice)
+    yield judge(
+        f"attention ({kernels.attention_name})", case, error_limit(kernels.attention_name, kernels.cache_dtype), advice
+    )
     advice = TRITON_ADVICE if cuda else reinstall
     yield judge("norm and RoPE", partial(pack_case, kernels, spec, device), LIMITS[kernels.cache_dtype], advice)
     yield judge("KV write", partial(store_case, kernels, dim, device), 0, advice)
@@ -120,7 +126,7 @@ def tile_fill(queries: int, heads: int, multiprocessors: int) -> tuple[int, floa
 
 
 def attention_speed(kernel: AttentionKernel, problem: Problem) -> str:
-    queries, keys, heads, dim, _, device = problem
+    queries, keys, heads, dim, device = problem.queries, problem.keys, problem.heads, problem.head_dim, problem.device
     ms, multiprocessors = attention_ms(kernel, problem), torch.cuda.get_device_properties(device).multi_processor_count
     tiles, fill = tile_fill(queries, heads, multiprocessors)
     rate = 4 * queries * keys * heads * dim / ms / 1e9
@@ -134,7 +140,7 @@ def check_attention_choices(kernels: Kernels, spec: ModelSpec, size: Size, devic
         check, advice = f"--attention {name}", "Do not choose this kernel; if it is a package, reinstall or remove it."
         shares = [Problem.steady(spec, size, ranks, dtype, device) for ranks in (1, 4) if spec.dit.heads % ranks == 0]
         try:
-            finding = judge(check, partial(attention_error, load(), shares[0]), LIMITS[dtype], "")
+            finding = judge(check, partial(attention_error, load(), shares[0]), error_limit(name, dtype), "")
             speeds = [attention_speed(load(), share) for share in shares if finding.ok]
         except (AttributeError, ImportError, RuntimeError) as error:
             yield Finding(check, False, str(error)[:300], advice)

@@ -15,6 +15,7 @@ from worldreel.engine.ledger.peaks import device_peaks
 from worldreel.engine.ranks.joining import take_device
 from worldreel.engine.ranks.startup import hardware_of
 from worldreel.tools.doctor import Finding
+from worldreel.tools.doctor.chunk import check_chunk
 from worldreel.tools.doctor.collectives import check_collectives
 from worldreel.tools.doctor.kernels import check_attention_choices, check_kernels
 
@@ -42,6 +43,8 @@ def examine(config: EngineConfig, spec: ModelSpec) -> Iterator[Finding]:
         if cards:
             yield from check_attention_choices(kernels, spec, config.largest, device)
     yield check_collectives(config, spec)
+    if cards:
+        yield check_chunk(config, spec)
 
 
 def check_devices(config: EngineConfig, cards: list[int]) -> Finding:
@@ -69,7 +72,8 @@ def judge_memory(config: EngineConfig, spec: ModelSpec, hardware: planner.Hardwa
     advice = planner.advice(spec, config, hardware)
     if expected.placement.fits:
         detail += f" {expected.placement.summary}"
-        detail += f" A projected {expected.fps:.1f} fps.\n{advice}".rstrip() if expected.fps else ""
+        if expected.fps:
+            detail += f" A projected {expected.slowest_fps:.1f} to {expected.fps:.1f} fps.\n{advice}".rstrip()
     return Finding("memory", expected.placement.fits, detail, advice)
 
 

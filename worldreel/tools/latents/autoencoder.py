@@ -15,7 +15,6 @@ from worldreel.engine.checkpoints.layouts import Part
 from worldreel.engine.checkpoints.locate import locate
 from worldreel.engine.checkpoints.recognise import recognise
 from worldreel.engine.errors import InputError
-from worldreel.engine.shapes import VaeShape
 
 CLASSES = ("AutoencoderKLWan", "AutoencoderKLFlux2", "AutoencoderKL")
 
@@ -42,7 +41,7 @@ def _load(source: str) -> tuple[Any, dict[str, Any]]:
     if not part.config and any("for images" in model for model in recognise(checkpoint).values()):
         raise InputError(f"{checkpoint.name} holds a VAE for images, which needs its diffusers folder and config.json")
     tensors = names.renamed(checkpoint, names.vae_name) if part.config else names.vae_tensors(checkpoint)
-    config = part.config or _wan_config(sizes.measure_vae(tensors))
+    config = part.config or sizes.vae_config(sizes.measure_vae(tensors))
     try:
         model, missing = _build(part, config, tensors)
     except InputError:
@@ -67,19 +66,6 @@ def _build(part: Part, config: dict[str, Any], tensors: names.Tensors) -> tuple[
         part.paths[0].parent, variant=variant and variant[1], low_cpu_mem_usage=False, output_loading_info=True
     )
     return model, report["missing_keys"]
-
-
-def _wan_config(shape: VaeShape) -> dict[str, Any]:
-    """For the authors' own file, which comes without one."""
-    multiples = [width // shape.encoder_stem for width in shape.encoder_widths]
-    return {
-        "_class_name": "AutoencoderKLWan",
-        "base_dim": shape.encoder_stem,
-        "decoder_base_dim": shape.decoder_widths[-1] // multiples[0],
-        "dim_mult": multiples,
-        "latents_mean": list(shape.mean),
-        "latents_std": list(shape.std),
-    }
 
 
 class Autoencoder:

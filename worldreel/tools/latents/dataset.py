@@ -38,7 +38,7 @@ class File(NamedTuple):
 class Sample(NamedTuple):
     pixels: np.ndarray  # uint8 (T, H, W, 3)
     label: int
-    digest: bytes  # of what was read, to notice later that it has changed
+    digest: bytes  # a hash of what was read, to notice later that it has changed
 
 
 def _walk(folder: Path, out: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[File]:

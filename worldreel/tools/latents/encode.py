@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from worldreel.engine.cores import usable_cores
 from worldreel.engine.errors import GenerationError, InputError
 from worldreel.tools.latents import resume, store
 from worldreel.tools.latents.autoencoder import Autoencoder, choose_device
@@ -89,7 +90,7 @@ def _settings(options: Options, dataset: Dataset, vae: Autoencoder, shape: tuple
 
 def _loader(options: Options, dataset: Dataset, device: torch.device, settings: dict[str, Any], team: Team) -> Loader:
     pixels = dataset.frames * options.width * options.height
-    cores = (os.cpu_count() or 1) // team.local_size
+    cores = usable_cores() // team.local_size
     return Loader(
         dataset,
         batch_size=options.batch_size or max(1, min(256, BATCH_PIXELS[device.type] // pixels)),

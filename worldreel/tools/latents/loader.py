@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from worldreel.engine.errors import InputError
+from worldreel.engine.errors import InputError, is_our_trouble
 from worldreel.tools.latents.dataset import Dataset
 
 
@@ -18,7 +18,7 @@ from worldreel.tools.latents.dataset import Dataset
 class Batch:
     shard: int
     ends_shard: bool
-    indices: list[int] = field(default_factory=list)  # of the samples that could be read
+    indices: list[int] = field(default_factory=list)  # the samples that could be read
     labels: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
     skipped: list[dict[str, Any]] = field(default_factory=list)
@@ -60,6 +60,8 @@ class Loader:
             try:
                 sample = self.dataset.load(index)
             except (InputError, OSError) as error:
+                if is_our_trouble(error):
+                    raise
                 reason = error.reason if isinstance(error, InputError) else error.strerror or str(error)
                 batch.skipped.append({"index": index, "file": self.dataset.locate(index)[0].name, "reason": reason})
                 continue

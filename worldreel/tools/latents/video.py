@@ -10,10 +10,11 @@ import av
 import numpy as np
 from PIL import Image
 
-from worldreel.engine.errors import InputError
-from worldreel.engine.inputs.viewer import Turn, as_shown
+from worldreel.engine.errors import InputError, is_our_trouble
+from worldreel.engine.inputs.viewer import Orientation, as_shown
 
 BT709, UNTAGGED = 1, 2
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 @contextmanager
@@ -26,6 +27,8 @@ def _open_video(path: Path) -> Iterator[Any]:
                 raise InputError("has no video stream")
             yield stream
     except av.FFmpegError as error:
+        if is_our_trouble(error):
+            raise
         raise InputError(f"not a readable video ({error.strerror})") from error
 
 
@@ -40,7 +43,7 @@ def read_frames(path: Path, count: int) -> Iterator[np.ndarray]:
     """The first `count` frames, each as uint8 (H, W, 3) with square pixels."""
     done = 0
     with _open_video(path) as stream:
-        for frame in islice(stream.container.decode(stream), count):
+        for frame in islice(_decode(stream), count):
             side_data = {kind.name: data for kind, data in frame.side_data.items()}
             if frame.colorspace == UNTAGGED and (frame.width >= 1280 or frame.height > 576):
                 frame.colorspace = BT709  # players take HD for BT.709, where FFmpeg takes everything for BT.601
@@ -57,11 +60,23 @@ def read_frames(path: Path, count: int) -> Iterator[np.ndarray]:
         raise InputError(f"has {done} frames, and a sample needs {count}")
 
 
-def _turn(matrix: Any) -> Turn:
+def _decode(stream: Any) -> Iterator[Any]:
+    """A WebM keeps its transparency beside the picture, where only libvpx looks for it."""
+    tags = {name.lower(): value for name, value in stream.metadata.items()}
+    decoder = stream.codec_context
+    if tags.get("alpha_mode") == "1" and decoder.name in ALPHA_DECODERS:
+        stored, decoder = decoder, av.CodecContext.create(ALPHA_DECODERS[decoder.name], "r")
+        for name in ("colorspace", "color_range", "color_primaries", "color_trc"):  # the container's
+            setattr(decoder, name, getattr(stored, name))
+    for packet in stream.container.demux(stream):
+        yield from decoder.decode(packet)
+
+
+def _turn(matrix: Any) -> Orientation:
     """A display matrix shows (x, y) at (ax + cy, bx + dy). Its angle alone would miss a mirror."""
     if matrix is None:
-        return Turn()
+        return Orientation()
     a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
     swapped = abs(b) > abs(a)
     x, y = (b, c) if swapped else (a, d)
-    return Turn(-1 if x < 0 else 1, -1 if y < 0 else 1, swapped)
+    return Orientation(-1 if x < 0 else 1, -1 if y < 0 else 1, swapped)

@@ -17,8 +17,9 @@ def open_weights(name: str) -> Checkpoint:
     if ONE_FILE.fullmatch(name) or (not os.path.isdir(name) and (local or name.endswith(WEIGHTS_SUFFIXES))):
         return open_checkpoint(name)
     place = locate(name, open_model)
-    is_model = not place.inside and any(map(place.repository.weights_in, ("transformer/", "transformers/")))
-    return open_checkpoint(name) if local and not is_model else open_model(place)
+    if local and (place.inside or not layouts.is_whole_model(place.repository)):
+        return open_checkpoint(name)
+    return open_model(place)
 
 
 def open_model(place: Place) -> Checkpoint:
