@@ -12,12 +12,14 @@ from functools import partial
 
 import torch
 from diffusers import AutoencoderKLWan
+from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 from stopwatch import median_ms
 from torch import Tensor
 
 from worldreel.engine.checkpoints.find import find_model
+from worldreel.engine.checkpoints.sizes import vae_config
 from worldreel.engine.checkpoints.spec import ModelSpec
-from worldreel.engine.checkpoints.tiny_decoder import tiny_shapes
+from worldreel.engine.checkpoints.tiny_decoder import TinyFile
 from worldreel.engine.config import EngineConfig
 from worldreel.engine.device.buffers import Buffers
 from worldreel.engine.device.graphs import cuda_recorder
@@ -29,41 +31,41 @@ from worldreel.engine.ledger.peaks import device_peaks, mfu
 from worldreel.engine.models.tiny_decoder import TinyDecoder
 from worldreel.engine.models.vae_layers import VaeState
 from worldreel.engine.ranks.joining import take_device
-from worldreel.engine.ranks.load import load_vae
+from worldreel.engine.ranks.load import load_vae, random_weights
 from worldreel.engine.shapes import Size
 
 
 def steady_decoders(
-    spec: ModelSpec, size: Size, device: torch.device, kernels: VaeKernels
+    spec: ModelSpec, size: Size, device: torch.device, kernels: VaeKernels, bf16: VaeKernels | None = None
 ) -> dict[str, Callable[[], Tensor]]:
-    """Each decodes one more latent frame of a stream that is under way."""
+    """Each decodes one more latent frame of a stream that is under way. `bf16` adds our decoder in that type."""
     vae, shape = load_vae(spec, device, torch.float32), spec.vae
-    theirs = AutoencoderKLWan(
-        base_dim=shape.encoder_stem,
-        decoder_base_dim=shape.decoder_widths[-1],
-        dim_mult=[width // shape.encoder_stem for width in shape.encoder_widths],
-        num_res_blocks=shape.res_blocks,
-    )
-    theirs.load_state_dict(vae.state_dict())
+    theirs = AutoencoderKLWan.from_config(vae_config(shape), num_res_blocks=shape.res_blocks)
+    theirs.decoder.load_state_dict(vae.decoder.state_dict())
+    theirs.post_quant_conv.load_state_dict(vae.post_quant_conv.state_dict())
     theirs.to(device).eval().clear_cache()
-    weights = (
-        (name, torch.randn(shape) / torch.Size(shape[1:]).numel() ** 0.5) for name, shape in tiny_shapes().items()
-    )
-    tiny = TinyDecoder(weights, takes_normalised=True).to(device)
-    latent, tails = torch.randn(1, size.height // 8, size.width // 8, 16, device=device), Buffers(device)
+    tiny = TinyDecoder(TinyFile(None, "normalised"), shape)
+    tiny.fill(random_weights(tiny, device))
+    grid = spec.grid(size)
+    latent, tails = torch.randn(1, grid.rows, grid.columns, shape.latents.channels, device=device), Buffers(device)
 
-    def ours(decode: Callable[[Tensor, VaeState], Tensor], first: bool = False) -> Tensor:
-        return decode(latent, VaeState(tails, first, Group(), [size.width // 8], kernels))
+    def ours(
+        decode: Callable[[Tensor, VaeState], Tensor], first: bool = False, kernels: VaeKernels = kernels
+    ) -> Tensor:
+        return decode(latent, VaeState(tails, first, Group(), [grid.columns], kernels))
 
     def diffusers(first: bool = False) -> Tensor:
         """The body of its own loop, with its history kept from one call to the next."""
         x = theirs.post_quant_conv((latent * vae.std + vae.mean).movedim(-1, 0)[None].contiguous())
-        return theirs.decoder(x, feat_cache=theirs._feat_map, feat_idx=[0], first_chunk=first)[0].movedim(0, -1)
+        x = theirs.decoder(x, feat_cache=theirs._feat_map, feat_idx=[0], first_chunk=first)
+        return unpatchify(x, shape.fold)[0].movedim(0, -1)
 
     decoders = {"ours": partial(ours, vae.decode), "diffusers": diffusers, "tiny": partial(ours, tiny)}
+    if bf16:
+        decoders["bf16"] = partial(ours, load_vae(spec, device, torch.bfloat16).decode, kernels=bf16)
     for decode in decoders.values():
         decode(first=True)
-    got, wanted, _ = (decode() for decode in decoders.values())
+    got, wanted, *_ = (decode() for decode in decoders.values())
     if not (error := float((got - wanted).norm() / wanted.norm())) < 1e-2:
         raise SystemExit(f"the decoders differ by {error:.2g}, so their times do not compare")
     return decoders

@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from PIL import Image
 
 from worldreel import cli
 from worldreel.engine.driver.driver import Driver
-from worldreel.engine.driver.session import MadeChunk, Part, Session
+from worldreel.engine.driver.events import ChunkMade, FramesDecoded
+from worldreel.engine.driver.session import Session
 from worldreel.engine.shapes import parse_size
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -39,14 +41,14 @@ def show_photograph(size: str) -> None:
     wide = np.array(Image.open(PHOTO).resize((width + PAN_PIXELS, height)))
     pan = np.stack([wide[:, left : left + width] for left in range(0, PAN_PIXELS, 2)])
 
-    def exchanged(part: Part) -> Part:
+    def exchanged(part: FramesDecoded) -> FramesDecoded:
         first = part.first_frame % (len(pan) - 4)
-        return part._replace(frames=pan[first : first + len(part.frames)])
+        return replace(part, frames=pan[first : first + len(part.frames)])
 
     def make_photographs(
-        driver: Driver, session: Session, queue_ms: float, on_part: Callable[[Part], object]
-    ) -> MadeChunk | None:
-        return make(driver, session, queue_ms, lambda part: on_part(exchanged(part)))
+        driver: Driver, session: Session, queue_ms: float, on_frames: Callable[[FramesDecoded], object]
+    ) -> ChunkMade | None:
+        return make(driver, session, queue_ms, lambda part: on_frames(exchanged(part)))
 
     Driver.make = make_photographs  # type: ignore[assignment, method-assign]
 

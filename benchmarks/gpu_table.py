@@ -45,6 +45,9 @@ def commands(args: argparse.Namespace) -> dict[str, list[str]]:
         share = ["rank_share.py", *model, "--data-dir", str(args.data_dir)]
         rows |= {"four": share, "four-fp8": [*share, "--precision", "fast", "--fp8-attention"]}
     rows |= ours("small", {"model": args.small_model, "ranks": 1}) | ours("photo", {}, size=args.photo_size)
+    abot = {"model": args.abot_model, "ranks": 1, "max_size": args.abot_size}
+    rows |= ours("abot", abot, size=args.abot_size)
+    rows |= ours("abot-fast", abot | FAST | {"decoder": "tiny"}, size=args.abot_size)
     return rows | ours("exact-cudnn", {"attention": "cudnn"}) | peer("sdpa") | {"rates": ["rates.py", *model]}
 
 
@@ -94,6 +97,8 @@ def main() -> None:
     parser.add_argument("--row-minutes", type=float, default=20, help="a row that takes longer is stopped")
     parser.add_argument("--model", default="random:14b")
     parser.add_argument("--small-model", default="random:1.3b")
+    parser.add_argument("--abot-model", default="random:abot-5b")
+    parser.add_argument("--abot-size", default="1280x704")
     parser.add_argument("--size", default="832x480")
     parser.add_argument("--photo-size", default="720x544", help="one that a photograph gets")
     parser.add_argument("--data-dir", type=Path, default=DEFAULT_DATA_DIR)

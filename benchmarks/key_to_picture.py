@@ -2,13 +2,14 @@
 
     python benchmarks/key_to_picture.py [CASE ...] [--seconds N]
 
-Chromium plays the demo model on the real page. A script in the page compares the pixels of each frame, as it is drawn,
-with those of the one before. Arrow keys go down at times that are spread evenly over a chunk, so that a few dozen
-presses give a steady median. A stall is a frame that stays for more than twice its time. All take eight minutes.
+Chromium plays the demo model on the real page, upscaled and without instant look. A script compares each frame, as it
+is drawn, with the one before. Arrow keys go down at times that are spread evenly over a chunk, so that a few dozen
+presses give a steady median. A stall is a frame that stays for more than twice its time. All take ten minutes.
 The goals, on loopback, are 400 ms with the player's chunks, and 80 ms above the floor with default ones.
 """
 
 import argparse
+import math
 import statistics
 import sys
 import tempfile
@@ -37,10 +38,12 @@ class Case(NamedTuple):
     delay_ms: float = 0  # each way
     jitter_ms: float = 0
     insecure: bool = False
+    upscaled: bool = True
 
 
 CASES = {
     "local": Case("The player's chunks, on loopback", 120),
+    "small": Case("The player's chunks, on loopback, without upscaling", 120, upscaled=False),
     "proxy": Case("The player's chunks, with 50 to 70 ms there and back", 120, delay_ms=25, jitter_ms=10),
     "default": Case("Default chunks, on loopback", 120, default_chunks=True),
     "http": Case("The player's chunks, on a page that is not secure (Media Source)", 30, insecure=True),
@@ -50,15 +53,15 @@ WATCH = """
 window.watched = {frames: [], keys: [], margins: []};
 addEventListener("keydown", (event) => watched.keys.push(event.timeStamp), true);
 const {drawImage} = CanvasRenderingContext2D.prototype, {send} = WebSocket.prototype;
-let before = null, number = null;
+const STEP = 7; // a sample is enough, and takes less of the cores from the server
+let before = null;
 CanvasRenderingContext2D.prototype.drawImage = function (source, ...place) {
     drawImage.call(this, source, ...place);
     const {data} = this.getImageData(0, 0, this.canvas.width, this.canvas.height);
     let change = 0;
-    if (before) for (let at = 0; at < data.length; at++) change += Math.abs(data[at] - before[at]);
-    // A <video> is drawn at every refresh, and has no timestamp. A new frame of a still world may equal the last.
-    if (change || source.timestamp !== number) watched.frames.push([performance.now(), change / (0.75 * data.length)]);
-    [before, number] = [data, source.timestamp];
+    if (before) for (let at = 0; at < data.length; at += STEP) change += STEP * Math.abs(data[at] - before[at]);
+    watched.frames.push([performance.now(), change / (0.75 * data.length)]);
+    before = data;
 };
 WebSocket.prototype.send = function (message) {
     if (message.includes?.("margin_seconds")) watched.margins.push(1000 * JSON.parse(message).margin_seconds);
@@ -67,11 +70,15 @@ WebSocket.prototype.send = function (message) {
 """
 
 
-def without_short_chunks(route: Route) -> None:
-    response = route.fetch()
+def withhold(case: Case, route: Route) -> None:
+    """The page asks for what /v1/models offers, so this takes out what the case does without."""
+    response = route.fetch(url=route.request.url.replace(INSECURE_HOST, "127.0.0.1"))  # only the browser knows it
     models = response.json()
     for model in models.get("data", ()):  # before the key is given, there is only an error
-        model["play_chunk_frames"] = None
+        if case.default_chunks:
+            model["play_chunk_frames"] = None
+        if not case.upscaled:
+            model["upscale_factors"] = [1]
     route.fulfill(response=response, json=models)
 
 
@@ -95,13 +102,26 @@ def play(page: Page, chunk_s: float, seconds: float) -> dict[str, Any]:
     return page.evaluate("({...watched, now: performance.now()})")
 
 
+def levels(frames: list[list[float]]) -> tuple[float, float]:
+    """By how much a frame changes when still, and in a turn. Keys are down for a third to a half of the time."""
+    sixths = statistics.quantiles([change for _, change in frames], n=6)
+    return sixths[0], sixths[-1]
+
+
+def latency(frames: list[list[float]], key: float, next_key: float) -> float:
+    """A still world shimmers, so the picture moves from the first of two frames that change more like a turn's.
+
+    Each press is judged by its own frames, because a turn changes plain scenery less than rich scenery.
+    """
+    own = [[at, change] for at, change in frames if key < at < next_key]
+    threshold = statistics.mean(levels(own))
+    moving = (at for (at, change), (_, next_change) in pairwise(own) if min(change, next_change) > threshold)
+    return next(moving, math.inf) - key
+
+
 def latencies(frames: list[list[float]], keys: list[float]) -> tuple[list[float], str]:
-    """A still world shimmers, so the picture moves from the first of two frames that change more like a turn's."""
-    still, turning = statistics.quantiles([change for _, change in frames], n=6)[::4]  # keys are down a third to a half
-    moves = [(at, change > (still + turning) / 2) for at, change in frames]
-    starts = zip(moves, moves[1:], moves[2:], strict=False)
-    moving = [at for (_, before), (at, now), (_, after) in starts if now and after and not before]
-    found = [next((at - key for at in moving if at > key), float("inf")) for key in keys]
+    found = [latency(frames, key, next_key) for key, next_key in pairwise([*keys, math.inf])]
+    still, turning = levels(frames)
     doubt = "" if turning > 2 * still else ". THESE ARE TOO CLOSE FOR THE TIMES TO BE TRUSTED"
     return found, f"a frame changes by {still:.1f} levels when still, and by {turning:.1f} in a turn{doubt}"
 
@@ -117,10 +137,9 @@ def measure(browser: Browser, server: Server, case: Case) -> None:
     with Proxy(server.url, case.delay_ms / 1000, case.jitter_ms / 1000) as proxy:
         page = browser.new_page()
         page.add_init_script(WATCH)
-        if case.default_chunks:
-            page.route("**/v1/models", without_short_chunks)
+        page.route("**/v1/models", lambda route: withhold(case, route))
         url = proxy.url if case.delay_ms else server.url
-        page.goto(url.replace("127.0.0.1", INSECURE_HOST) if case.insecure else url)
+        page.goto((url.replace("127.0.0.1", INSECURE_HOST) if case.insecure else url) + "/?reproject=0")
         page.get_by_label("API key").fill(KEY)
         page.get_by_role("button", name="Unlock").click()
         page.get_by_label("Seed").fill("1")

@@ -44,7 +44,7 @@ def main() -> None:
         config = EngineConfig.checked(model=args.model, ranks=args.ranks, max_size=args.size, data_dir=folder)
         with closing(LocalEngine(config)) as engine:
             stream = LocalBench(engine, config.largest, 0, lambda frames: None)
-            processes = [psutil.Process(), *map(psutil.Process, stream.ranks.pids)]
+            processes = [psutil.Process(), *map(psutil.Process, engine.with_ranks(lambda ranks: ranks.pids))]
 
             def cpu_ms() -> float:
                 return 1000 * sum(sum(process.cpu_times()[:2]) for process in processes)

@@ -42,6 +42,7 @@ def steady_chunk(
     """A function that makes the next chunk's latents. The window starts full, of noise."""
     (transformer, sampler), shape, preset = peer, spec.dit, spec.preset
     dtype, frames = torch.bfloat16 if device.type == "cuda" else torch.float32, preset.chunk_frames
+    tokens = spec.grid(size).tokens
     torch.manual_seed(0)
     torch.set_default_dtype(dtype)
     with device:
@@ -56,8 +57,8 @@ def steady_chunk(
         )
         picture = frames, size.height // 8, size.width // 8
         condition, camera = torch.randn(1, 20, *picture), torch.randn(1, 384, *picture)
-        text, rows = torch.randn(1, TEXT_ROWS, shape.text_dim), torch.arange(frames * size.tokens)
-        window = 2, preset.window * size.tokens, shape.heads // group.size, shape.head_dim
+        text, rows = torch.randn(1, TEXT_ROWS, shape.text_dim), torch.arange(frames * tokens)
+        window = 2, preset.window * tokens, shape.heads // group.size, shape.head_dim
         cache = dit.allocate_cache(batch_size=1, latent_height=2, latent_width=2, device=device, dtype=dtype)
         cache.self_attention = [InPlaceCache(*torch.randn(window), rows) for _ in dit.blocks]
     torch.set_default_dtype(torch.float32)
@@ -71,7 +72,7 @@ def steady_chunk(
 
     def chunk() -> Tensor:
         nonlocal frame
-        start = preset.ring_slot(frame) * size.tokens
+        start = preset.ring_slot(frame) * tokens
         torch.arange(start, start + len(rows), out=rows)
         latents = loop.generate_block(
             condition=condition,

@@ -16,18 +16,19 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-REQUIREMENTS = Path(__file__).with_name("peer-requirements.txt")
-FOLDER = Path(__file__).parents[1] / "runs/peer"
-MODEL = "vllm_omni.diffusion.models.lingbot_world"
+LINGBOT, ABOT = "peer", "peer-abot"  # each model is compared with a release of its own
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [tokens, heads, head_dim]
 
 
-def fetch() -> None:
+def fetch(release: str = LINGBOT) -> Path:
     """Unpack the wheels beside the results, where they cannot disturb the environment."""
-    if not (FOLDER / "vllm_omni").is_dir():
-        command = ["install", "--quiet", "--no-deps", "--no-compile", "--target", str(FOLDER), "-r", str(REQUIREMENTS)]
+    folder = Path(__file__).parents[1] / "runs" / release
+    requirements = Path(__file__).with_name(f"{release}-requirements.txt")
+    if not (folder / "vllm_omni").is_dir():
+        command = ["install", "--quiet", "--no-deps", "--no-compile", "--target", str(folder), "-r", str(requirements)]
         if subprocess.run([sys.executable, "-m", "pip", *command], stdout=sys.stderr).returncode:
             sys.exit("pip could not fetch the peer's wheel; docs/performance.md says how to work offline")
+    return folder
 
 
 class Linear(nn.Linear):
@@ -107,14 +108,24 @@ def stand_ins(attend: Attend) -> dict[str, dict[str, Any]]:
     }
 
 
-def import_peer(attend: Attend) -> tuple[type, type]:
-    """The classes of its transformer and of its sampling loop. Call this once, after joining any process group."""
-    fetch()
-    sys.path.append(str(FOLDER))
-    bare = [MODEL, "vllm_omni.diffusion.layers", "vllm_omni.diffusion.distributed"]  # their __init__ would need vLLM
-    packages = {name: {"__path__": [str(FOLDER.joinpath(*name.split(".")))]} for name in bare}
+def import_model(release: str, model: str, modules: list[str], attend: Attend) -> list[ModuleType]:
+    """Call this once, after joining any process group."""
+    folder, package = fetch(release), f"vllm_omni.diffusion.models.{model}"
+    sys.path.append(str(folder))
+    bare = [package, "vllm_omni.diffusion.layers", "vllm_omni.diffusion.distributed"]  # their __init__ would need vLLM
+    packages = {name: {"__path__": [str(folder.joinpath(*name.split(".")))]} for name in bare}
     for name, members in (packages | stand_ins(attend)).items():
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name]).update(members)
-    transformer, sampler = (importlib.import_module(f"{MODEL}.{name}") for name in ("transformer", "dmd_block"))
+    return [importlib.import_module(f"{package}.{name}") for name in modules]
+
+
+def import_peer(attend: Attend) -> tuple[type, type]:
+    """The classes of LingBot-World's transformer and of its sampling loop."""
+    transformer, sampler = import_model(LINGBOT, "lingbot_world", ["transformer", "dmd_block"], attend)
     return transformer.CausalLingBotWorldTransformer3DModel, sampler.LingBotDMDBlockRunner
+
+
+def import_abot_peer(attend: Attend) -> type:
+    (transformer,) = import_model(ABOT, "abot_world", ["abot_world_transformer"], attend)
+    return transformer.ABotWorldCausalTransformer3DModel

@@ -27,7 +27,7 @@ from worldreel.engine.kernels.choose import choose_kernels
 from worldreel.engine.link.messages import Open
 from worldreel.engine.ranks.direct import run_chunk
 from worldreel.engine.ranks.startup import load_runtime, take_device
-from worldreel.engine.ranks.warmup import warm_up
+from worldreel.engine.ranks.warmup import tuning_convolutions, warm_up
 from worldreel.tools.bench import workload
 
 NVLINK_BYTES_PER_S = 450e9  # the data sheet's 900 GB/s counts both directions; NCCL reaches less
@@ -41,8 +41,9 @@ class StandIn(Group):
         super().__init__(0, size)
         self.traffic: Counter[str] = Counter()
 
-    def start_exchange(self, x: Tensor, overlap: bool = True) -> Callable[[], Tensor]:
-        crossing, sent = x.nbytes * (self.size - 1) // self.size, x.contiguous()
+    def start_exchange(self, x: Tensor, overlap: bool = True, rows: list[int] | None = None) -> Callable[[], Tensor]:
+        sent = x.contiguous()
+        crossing = x.nbytes if rows else x.nbytes * (self.size - 1) // self.size
         self.traffic.update(exchanges=1, bytes=crossing)
         self.traffic.update(overlapped_exchanges=int(overlap), overlapped_bytes=overlap * crossing)
         return lambda: sent
@@ -65,7 +66,7 @@ def project(config: EngineConfig, chunks: int) -> dict:
     runtime = load_runtime(config, spec, device, group, kernels)
     if device.type == "cuda":
         recorder = cuda_recorder()
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        with tuning_convolutions():
             warm_up(runtime, size, 1, (lambda work: group.record(recorder, work)) if kernels.graphs else None)
 
     image = torch.from_numpy(workload.picture(size)).permute(2, 0, 1) / 127.5 - 1

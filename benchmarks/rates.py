@@ -34,7 +34,7 @@ def measure(config: EngineConfig) -> dict[str, float]:
         rates[name] = float(f"{amount * calls / ms / 1e9:.3g}")
 
     for ranks in (1, 4):
-        rows, width, hidden = spec.preset.chunk_frames * size.tokens // ranks, spec.dit.dim, spec.dit.ffn_dim
+        rows, width, hidden = spec.preset.chunk_frames * spec.grid(size).tokens // ranks, spec.dit.dim, spec.dit.ffn_dim
         x, weight, bias = (noise(shape).bfloat16() for shape in ((rows, width), (hidden, width), hidden))
         add(f"BF16 matmul, {rows} rows, TFLOP/s", 2 * rows * width * hidden, partial(F.linear, x, weight, bias))
         if cuda and torch.cuda.get_device_capability() >= (8, 9):
