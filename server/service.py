@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import NoReturn
 
 from starlette.requests import HTTPConnection
 
 from worldreel.engine.checkpoints.spec import ModelSpec
 from worldreel.engine.driver.manager import Manager
 from worldreel.engine.driver.session import Session
+from worldreel.engine.heap import give_back_freed_memory
 from worldreel.engine.inputs.request import Request
 from worldreel.engine.ledger.rows import Row
 from worldreel.engine.ledger.store import Ledger
@@ -41,6 +43,7 @@ from worldreel.server.web.tickets import Tickets
 log = logging.getLogger("worldreel.server")
 
 FAREWELL_S = 2  # for viewers to be told why their streams ended
+IDLE_CHECK_S = 5
 
 
 class Service:
@@ -87,6 +90,7 @@ class Service:
             self._until_manager_stops(),
             records.keep_lease(lambda: queue.capacity, queue.renewed),
             records.keep_sweeping(),
+            self._shrink_when_idle(),
             self.guard.run(),
             queue.run({"clip": self.clip_runner, "stream": self.takeover}, self.takeover.succeed),
         )
@@ -102,6 +106,13 @@ class Service:
 
     async def _until_manager_stops(self) -> None:
         await asyncio.wrap_future(self.manager.stopped)
+
+    async def _shrink_when_idle(self) -> NoReturn:
+        """A busy spell leaves gaps in the heap, which glibc keeps. Returning them stops every thread for a moment."""
+        while True:
+            await asyncio.sleep(IDLE_CHECK_S)
+            if not self.manager.slots.holders:
+                give_back_freed_memory()
 
     async def drain(self) -> None:
         """Take no more work, hand streams over, and give the rest until the deadline."""
